@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.25)
+project(quantern LANGUAGES CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(found_nvcc ON)
+else()
+  set(found_nvcc OFF)
+endif()
+option(QUANTERN_CUDA "Build the Hopper kernels" ${found_nvcc})
+option(QUANTERN_TORCH "Build the torch binding" ${SKBUILD})
+option(QUANTERN_TESTS "Build the C++ tests" OFF)
+option(QUANTERN_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_ARCHITECTURES OFF) # Given below: older CMake does not know sm_90a.
+set(CMAKE_SKIP_RPATH ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${QUANTERN_WERROR})
+# Without contraction the CPU backend gives the same bits on every processor.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
+
+include(cmake/PythonPackage.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(quantern STATIC
+  src/gemm/cost.cpp
+  src/gemm/cpu.cpp
+  src/gemm/plan.cpp
+  src/ops/block_fp8.cpp
+  src/ops/quantize.cpp
+  src/quantize/cpu.cpp
+  src/runtime/architecture.cpp
+  src/runtime/checks.cpp
+  src/runtime/rows.cpp)
+add_library(quantern::quantern ALIAS quantern)
+target_include_directories(quantern PUBLIC include PRIVATE src)
+target_compile_features(quantern PUBLIC cxx_std_20)
+target_link_libraries(quantern PRIVATE OpenMP::OpenMP_CXX)
+
+if(QUANTERN_CUDA)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 13.0 REQUIRED)
+  find_python_package(cutlass_library "nvidia-cutlass" cutlass_root)
+  target_sources(quantern PRIVATE
+    src/gemm/launch_decode.cu
+    src/gemm/launch_pack.cu
+    src/gemm/launch_prefill.cu
+    src/quantize/launch.cu
+    src/runtime/device.cu
+    src/runtime/tensor_map.cpp)
+  target_include_directories(quantern SYSTEM PRIVATE ${cutlass_root}/source/include)
+  target_compile_definitions(quantern
+    PRIVATE QUANTERN_WITH_CUDA CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
+  set(QUANTERN_CUDA_FLAGS
+    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>"
+    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>")
+  target_compile_options(quantern PRIVATE ${QUANTERN_CUDA_FLAGS})
+  target_link_libraries(quantern PRIVATE CUDA::cudart_static)
+else()
+  message(STATUS "Quantern: building the CPU backend only")
+endif()
+
+if(QUANTERN_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+if(QUANTERN_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,34 @@
+# Every target does its own set-up, in .venv and build/.
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+BUILD_TOOLS := "scikit-build-core>=0.11" "cmake>=3.25" ninja "torch>=2.11" "nvidia-cutlass>=4.2,<5"
+# Such as CMAKE_OPTIONS=-DQUANTERN_CUDA=OFF
+CMAKE_OPTIONS ?=
+
+.PHONY: install demo test bench lint
+
+$(VENV)/.build-tools: Makefile
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet $(BUILD_TOOLS)
+	touch $@
+
+install: $(VENV)/.build-tools
+	@echo "Building Quantern; the first time takes a few minutes."
+	CMAKE_ARGS="$(CMAKE_OPTIONS)" $(VENV)/bin/pip install --quiet --no-build-isolation \
+	  --config-settings=build-dir=build --editable ".[$(EXTRAS)]"
+
+install: EXTRAS ?= charts
+
+demo: install
+	$(VENV)/bin/quantern demo
+
+bench: install
+	$(VENV)/bin/quantern bench --csv bench/results/h100.csv --chart docs/speed.svg
+
+test: EXTRAS = test
+test: override CMAKE_OPTIONS += -DQUANTERN_TESTS=ON
+test: install
+	$(VENV)/bin/ctest --test-dir build --output-on-failure
+	$(VENV)/bin/pytest

@@ -1,0 +1,3 @@
+from quantern.cli import main
+
+main()

@@ -1,0 +1,65 @@
+"""Checks, then times, every contender of a case."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from quantern.bench.block_fp8 import Problem
+from quantern.bench.cases import Case
+from quantern.bench.timing import Contender, microseconds
+from quantern.options import Overlap
+
+# Rounding to BF16 gives at most 0.004. The tests hold Quantern to tighter, per-element bounds.
+_MAX_ERROR = 0.01
+
+
+class WrongResultError(RuntimeError):
+    pass
+
+
+@dataclass
+class Result:
+    case: Case
+    us_default: float
+    us_chained: float
+    us_peers: dict[str, float] = field(default_factory=dict)
+    # Why a peer has no time.
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def relative_error(out: Tensor, expected: Tensor) -> float:
+    return float((out.float() - expected).norm() / expected.norm())
+
+
+@torch.no_grad()
+def measure(case: Case, device: torch.device) -> Result:
+    problem = Problem(case, device)
+
+    def checked_time(contender: Contender) -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # A chained call takes the weights as final.
+        out = contender.run(*contender.weights)
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # And it expects no foreign kernel right behind it.
+        error = relative_error(out, problem.expected)
+        if not error < _MAX_ERROR:
+            raise WrongResultError(f"{' '.join(case.key)} is wrong, with an error of {error:.3g}")
+        return microseconds(contender, case.shape.tokens)
+
+    default, chained = (checked_time(problem.ours(mode)) for mode in (Overlap.NONE, Overlap.CHAINED))
+    result = Result(case, default, chained)
+    for name, make_contender in problem.peers().items():
+        try:
+            result.us_peers[name] = checked_time(make_contender())
+        except (RuntimeError, ValueError, ImportError, AssertionError) as error:
+            result.failures[name] = str(error).partition("\n")[0]
+    return result

@@ -1,0 +1,97 @@
+"""Benchmark results as a table, a CSV file and a chart."""
+
+import csv
+import subprocess
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from statistics import geometric_mean
+
+from rich.table import Table
+
+from quantern.bench.measure import Result
+
+RECORDED_CARD = "NVIDIA H100 80GB HBM3"
+
+
+def _peer_names(results: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.us_peers))
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
+def _recorded_peer(result: Result, card: str) -> tuple[float, str] | None:
+    """Times from another card would not be comparable."""
+    return result.case.recorded_peer() if card == RECORDED_CARD else None
+
+
+def source_version() -> str:
+    """The commit if this runs from a checkout, and otherwise the release."""
+    root = Path(__file__).parents[3]
+    if not (root / ".git").exists():
+        return metadata.version("quantern")
+    describe = ["git", "-C", str(root), "describe", "--always", "--dirty"]
+    return subprocess.run(describe, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def table(results: Sequence[Result], card: str) -> Table:
+    peers = _peer_names(results)
+    grid = Table("family", "MxNxK", title=f"Microseconds per call on {card}", box=None)
+    for heading in ("default", "chained", *peers, "best peer (recorded)", "speed-up"):
+        grid.add_column(heading.replace("_", " "), justify="right")
+    for result in results:
+        times = [result.us_default, result.us_chained, *map(result.us_peers.get, peers)]
+        recorded = []
+        if peer := _recorded_peer(result, card):
+            speedups = f"{peer[0] / result.us_default:.2f} / {peer[0] / result.us_chained:.2f}"
+            recorded = [_figure(peer[0]), speedups]
+        grid.add_row(*result.case.key, *map(_figure, times), *recorded)
+    return grid
+
+
+def write_csv(results: Sequence[Result], card: str, version: str, path: Path) -> None:
+    peers = _peer_names(results)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        ours = ["family", "case", "us_default", "us_chained", "card", "commit"]
+        writer.writerow([*ours, *(f"us_{peer}" for peer in peers), "us_recorded", "recorded_peer"])
+        for result in results:
+            recorded_us, recorded_name = _recorded_peer(result, card) or (None, "")
+            times = [*map(result.us_peers.get, peers), recorded_us]
+            figures = [_figure(result.us_default), _figure(result.us_chained), card, version]
+            writer.writerow([*result.case.key, *figures, *map(_figure, times), recorded_name])
+
+
+def write_chart(results: Sequence[Result], card: str, path: Path) -> None:
+    """Speed-ups by family and token count: a bar for the geometric mean, a dot for each case."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    recorded = [_recorded_peer(result, card) for result in results]
+    all_recorded = all(recorded)
+    groups: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for result, peer in zip(results, recorded, strict=True):
+        baseline = peer[0] if all_recorded and peer else min(result.us_peers.values())
+        label = f"{result.case.family.removeprefix('block_')}\nM = {result.case.shape.tokens}"
+        groups[label].append((baseline / result.us_default, baseline / result.us_chained))
+
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    for mode, (name, color) in enumerate((("default", "#4477aa"), ("chained", "#ee9944"))):
+        places = [index + 0.4 * mode - 0.2 for index in range(len(groups))]
+        speedups = [[pair[mode] for pair in pairs] for pairs in groups.values()]
+        bars = axes.bar(places, list(map(geometric_mean, speedups)), 0.38, label=name, color=color)
+        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
+        for place, values in zip(places, speedups, strict=True):
+            axes.plot([place] * len(values), values, ".", color="#333333", markersize=3)
+    axes.axhline(1, color="#333333", linewidth=0.8)
+    axes.set_xticks(range(len(groups)), list(groups))
+    axes.set_ylabel(f"speed-up over the fastest {'recorded' if all_recorded else 'timed'} peer")
+    axes.set_title(f"Block FP8 on {card}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantern"}):
+        figure.savefig(path)

@@ -1,0 +1,61 @@
+"""Times an op whose weights come from memory, not from a cache."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_MEBIBYTE = 1 << 20
+_REPEATS = 9
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to compute a case: `run(*weights)`."""
+
+    run: Callable[..., Tensor]
+    weights: Sequence[Tensor]
+
+
+def microseconds(contender: Contender, tokens: int) -> float:
+    if contender.weights[0].is_cuda:
+        return _on_gpu(contender, tokens)
+    return statistics.median(_once_on_cpu(contender) for _ in range(3))
+
+
+def _once_on_cpu(contender: Contender) -> float:
+    start = time.perf_counter()
+    contender.run(*contender.weights)
+    return (time.perf_counter() - start) * 1e6
+
+
+def _copies_and_calls(weight_bytes: int, tokens: int) -> tuple[int, int]:
+    # Loads marked evict-first leave other lines in L2 for long, so decode needs more to flush it.
+    rotated_bytes = (1024 if tokens <= 128 else 256) * _MEBIBYTE
+    copies = min(max(-(-rotated_bytes // weight_bytes), 2), 128)
+    if tokens >= 1024:  # A short burst, which the power limit does not slow.
+        return min(copies, 6), min(max(copies, 4), 6)
+    return copies, copies * -(-24 // copies)
+
+
+def _on_gpu(contender: Contender, tokens: int) -> float:
+    copies, calls = _copies_and_calls(contender.weights[0].nbytes, tokens)
+    rotation = [[weight.clone() for weight in contender.weights] for _ in range(copies)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in range(calls):
+            contender.run(*rotation[call % copies])
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    milliseconds = []
+    for _ in range(_REPEATS):
+        graph.replay()  # Untimed: the next one is queued by the time this one ends.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        milliseconds.append(start.elapsed_time(end))
+    return float(statistics.median(milliseconds)) * 1e3 / calls

@@ -1,0 +1,36 @@
+"""Settings that the ops share."""
+
+import enum
+
+from quantern import _library
+
+_batch_invariant = False
+
+
+class Overlap(enum.IntEnum):
+    """Promises about a call's neighbours on its CUDA stream, which let it overlap them.
+
+    They are for engines that know every kernel on their stream. A broken promise is a data race.
+    """
+
+    NONE = 0
+    """Safe beside any kernel."""
+    EARLY_WEIGHTS = _library.EARLY_WEIGHTS
+    """No kernel that may still be running writes the weights or their scales."""
+    EARLY_SUCCESSOR = _library.EARLY_SUCCESSOR
+    """The next kernel on the stream is Quantern's."""
+    CHAINED = EARLY_WEIGHTS | EARLY_SUCCESSOR
+    """Both."""
+
+
+def set_batch_invariant(enabled: bool) -> None:
+    """Make a token's bits independent of the rest of its batch, in all threads, at some speed.
+
+    A captured CUDA graph keeps the mode that it was captured in.
+    """
+    global _batch_invariant
+    _batch_invariant = bool(enabled)
+
+
+def is_batch_invariant() -> bool:
+    return _batch_invariant

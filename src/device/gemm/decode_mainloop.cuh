@@ -1,0 +1,118 @@
+// The math warps' loop over K in the decode kernel.
+#pragma once
+
+#include "device/gemm/decode_params.cuh"
+#include "device/gemm/mma.cuh"
+
+namespace quantern {
+
+template <int kColumns, bool kQuantizes>
+class DecodeMainloop {
+ public:
+  __device__ DecodeMainloop(const DecodeParams& params, const DecodeWork& work, const MathRole& role)
+      : weights_(params.layout.weights.strand(role.k_group, params.tiling.k_groups,
+                                              params.tiling.weight_steps)),
+        tokens_(params.layout.tokens),
+        weight_start_(role.first_channel * kBlock),
+        token_row_(role.first_block * params.tiling.tokens),
+        resident_tokens_(
+            SharedOperand::planar(tokens_.codes() + token_row_ * kChunk, params.layout.plane_bytes)),
+        resident_step_bytes_(params.layout.tokens.code_bytes) {
+    const DecodeTiling& tiling = params.tiling;
+    const unsigned phase = unsigned(params.n_offset + work.origin.channel) % kBlock;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const MathRole::Row row = role.rows[half];
+      const int index = (role.first_block + row.stacked_block) * tiling.weight_scale_rows() +
+                        (phase + row.channel) / kBlock;
+      weight_scales_[half] =
+          pinned(shared_address(params.layout.weight_scales + (row.used ? 4 * index : 0)));
+    }
+    token_scales_ = pinned(
+        shared_address(params.layout.token_scales + 4 * (token_row_ + fragment_column(0, 0))));
+    weight_scale_step_ = pinned(4 * params.blocks_per_step * tiling.weight_scale_rows());
+    token_scale_step_ = pinned(4 * params.blocks_per_step * tiling.tokens);
+  }
+
+  /// A small wgmma is mostly latency, so each step starts before the one before it is promoted.
+  __device__ void run(Fragment<kColumns>& totals, int steps) {
+    Step even;
+    Step odd;
+    start(even);
+#pragma unroll 1
+    for (; steps > 2; steps -= 2) {
+      start(odd);
+      finish<1>(even, totals);
+      start(even);
+      finish<1>(odd, totals);
+    }
+    if (steps == 2) {
+      start(odd);
+      finish<1>(even, totals);
+      finish<0>(odd, totals);
+    } else {
+      finish<0>(even, totals);
+    }
+  }
+
+ private:
+  /// A step in flight, and the stages that it holds.
+  struct Step {
+    Fragment<kColumns> sums;
+    uint64_t* weights_empty;
+    uint64_t* tokens_empty;
+  };
+
+  __device__ void start(Step& step) {
+    weights_.wait_full();
+    if constexpr (!kQuantizes) tokens_.wait_full();
+    start_block(step.sums, SharedOperand::swizzled(weights_.codes() + weight_start_),
+                kQuantizes ? resident_tokens_
+                           : SharedOperand::swizzled(tokens_.codes() + token_row_ * kBlock));
+    step.weights_empty = weights_.empty_barrier();
+    step.tokens_empty = tokens_.empty_barrier();
+    weights_.advance();
+    tokens_.advance();
+    resident_tokens_ = resident_tokens_.advanced(resident_step_bytes_);
+  }
+
+  template <int kLaterSteps>
+  __device__ void finish(Step& step, Fragment<kColumns>& totals) {
+    const float row_scales[] = {*shared_at<float>(weight_scales_[0]),
+                                *shared_at<float>(weight_scales_[1])};
+    float2 column_scales[Fragment<kColumns>::kOctets];
+    if constexpr (kColumns == 8) {  // A lone token's scales are not aligned in pairs.
+      column_scales[0] = {*shared_at<float>(token_scales_), *shared_at<float>(token_scales_ + 4)};
+    } else {
+#pragma unroll
+      for (int octet = 0; octet < Fragment<kColumns>::kOctets; ++octet) {
+        column_scales[octet] = *shared_at<float2>(token_scales_ + 32 * octet);
+      }
+    }
+    weight_scales_[0] += weight_scale_step_;
+    weight_scales_[1] += weight_scale_step_;
+    token_scales_ += token_scale_step_;
+
+    finish_block<kLaterSteps>(step.sums);
+    if (lane_index() == 0) {
+      Barrier::arrive(step.weights_empty);
+      if constexpr (!kQuantizes) Barrier::arrive(step.tokens_empty);
+    }
+    promote(totals, 0, step.sums, row_scales, [&](int octet, int odd) {
+      return odd ? column_scales[octet].y : column_scales[octet].x;
+    });
+  }
+
+  Ring weights_;
+  Ring tokens_;
+  int weight_start_;
+  int token_row_;
+  SharedOperand resident_tokens_;
+  int resident_step_bytes_;
+  SharedAddress weight_scales_[2];
+  SharedAddress token_scales_;
+  int weight_scale_step_;
+  int token_scale_step_;
+};
+
+}  // namespace quantern

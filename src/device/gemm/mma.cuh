@@ -1,0 +1,113 @@
+// One K block on the tensor cores, and its promotion to FP32.
+#pragma once
+
+#include <utility>
+
+#include <cute/atom/mma_traits_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90.hpp>
+
+#include "device/thread.cuh"
+
+namespace quantern {
+
+/// The wgmma instructions that make up a K block of 8-bit operands.
+inline constexpr int kMmaSteps = 4;
+
+/// A thread's share of a 64 x kColumns wgmma result: two rows, and two of every 8 columns.
+template <int kColumns>
+struct Fragment {
+  static constexpr int kOctets = kColumns / 8;
+  float values[kColumns / 2];
+
+  __device__ float& at(int octet, int half, int odd) { return values[4 * octet + 2 * half + odd]; }
+};
+
+/// The row, within its warpgroup's 64, of a thread's `half` of a Fragment.
+__device__ __forceinline__ int fragment_row(int half) {
+  return threadIdx.x % kWarpgroupSize / kWarpSize * kWarpRows + half * 8 + lane_index() / 4;
+}
+
+__device__ __forceinline__ int fragment_column(int octet, int odd) {
+  return octet * 8 + lane_index() % 4 * 2 + odd;
+}
+
+/// Rows of one K block in shared memory, as wgmma's matrix descriptor.
+class SharedOperand {
+ public:
+  /// 128-byte rows as TMA swizzles them, starting at a multiple of 8 rows.
+  __device__ static SharedOperand swizzled(SharedAddress start) {
+    constexpr uint32_t kSwizzle128 = 1U << 30;
+    return {start, 16, (8 * kBlock / 16) | kSwizzle128, 32};
+  }
+
+  /// 8 planes of 16-byte rows, starting at any row.
+  __device__ static SharedOperand planar(SharedAddress start, int plane_bytes) {
+    return {start, plane_bytes, 8, 2 * plane_bytes};
+  }
+
+  __device__ SharedOperand advanced(int bytes) const {
+    SharedOperand moved = *this;
+    moved.low_ += bytes >> 4;
+    return moved;
+  }
+
+  __device__ uint64_t descriptor(int step) const {
+    return uint64_t{high_} << 32 | advanced(step * step_bytes_).low_;
+  }
+
+ private:
+  __device__ SharedOperand(SharedAddress start, int leading_bytes, uint32_t high, int step_bytes)
+      : low_((start & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16),
+        high_(high),
+        step_bytes_(step_bytes) {}
+
+  uint32_t low_;
+  uint32_t high_;
+  int step_bytes_;
+};
+
+template <int kColumns, size_t... kIndex>
+__device__ __forceinline__ void issue_mma(Fragment<kColumns>& sums, SharedOperand rows,
+                                          SharedOperand columns, int step,
+                                          std::index_sequence<kIndex...>) {
+  using Code = cute::float_e4m3_t;
+  using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_32>;
+  using Mma = decltype(cute::GMMA::ss_op_selector<Code, Code, float, Shape>());
+  Mma::fma(rows.descriptor(step), columns.descriptor(step), sums.values[kIndex]...,
+           step == 0 ? cute::GMMA::ScaleOut::Zero : cute::GMMA::ScaleOut::One);
+}
+
+/// Starts sums = rows · columnsᵀ over one K block.
+template <int kColumns>
+__device__ __forceinline__ void start_block(Fragment<kColumns>& sums, SharedOperand rows,
+                                            SharedOperand columns) {
+  for (float& value : sums.values) cute::warpgroup_fence_operand(value);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kMmaSteps; ++step) {
+    issue_mma(sums, rows, columns, step, std::make_index_sequence<kColumns / 2>{});
+  }
+  cute::warpgroup_commit_batch();
+}
+
+/// Waits for `sums`, after which kLater more blocks were started.
+template <int kLater = 0, int kColumns>
+__device__ __forceinline__ void finish_block(Fragment<kColumns>& sums) {
+  cute::warpgroup_wait<kLater>();
+  for (float& value : sums.values) cute::warpgroup_fence_operand(value);
+}
+
+/// Adds a block's scaled sums to FP32 totals, since FP8 wgmma keeps only about 13 bits. Both kernels
+/// round the same way here, which the batch-invariant mode relies on.
+template <int kTotalColumns, int kColumns, class ColumnScale>
+__device__ __forceinline__ void promote(Fragment<kTotalColumns>& totals, int first_column, Fragment<kColumns>& sums,
+                                        const float (&row_scales)[2], ColumnScale column_scale) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) {
+    const float scale = row_scales[i / 2 % 2] * column_scale(i / 4, i % 2);
+    float& total = totals.values[first_column / 2 + i];
+    total = fmaf(sums.values[i], scale, total);
+  }
+}
+
+}  // namespace quantern

@@ -1,0 +1,197 @@
+// Sends a prefill tile's outputs on their way, so that they drain behind the next tile's math.
+//
+// Each warp works alone: it rounds its rows into its own staging memory, as boxes of
+// kWarpRows x kBoxColumns, and hands those to TMA.
+#pragma once
+
+#include <cuda/ptx>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "device/convert.cuh"
+#include "device/gemm/mma.cuh"
+#include "device/gemm/ring.cuh"
+#include "gemm/problem.h"
+#include "gemm/schedule.h"
+#include "ptx/instructions.cuh"
+#include "runtime/tensor_map.h"
+
+namespace quantern {
+
+template <int kVariant>
+class PrefillEpilogue {
+  static constexpr PrefillTile kTile = kPrefillTiles[kVariant];
+  static constexpr PrefillLayout kLayout{kTile};
+
+ public:
+  using Totals = Fragment<kTile.channels>;
+
+  __device__ PrefillEpilogue(const GemmOutput& out, const OutputMap& map, int warp)
+      : out_(out),
+        map_(map),
+        warp_(warp),
+        staging_(shared_address(constant<kLayout.staging> + warp * kWarpStagingBytes)) {}
+
+  /// Each math warp calls this before any CTA of the cluster can reach `reduce`.
+  __device__ void open_inbox(int splits) const {
+    if (lane_index() != 0) return;
+    Barrier::init(shared_at<uint64_t>(inbox_barrier()), 1);
+    Barrier::arrive_and_expect_tx(shared_at<uint64_t>(inbox_barrier()), (splits - 1) * kTotalBytes);
+    cutlass::arch::fence_barrier_init();
+  }
+
+  /// Adds up the parts of K: between warpgroups, then between CTAs. Each warp's rows have one owner,
+  /// which gets true. The sums pass through the ring, so a CTA that needs this has only one tile.
+  __device__ bool reduce(Totals& totals, int splits, Divisor by_splits) const {
+    constexpr bool kBetweenWarpgroups = kTile.k_groups() > 1;
+    if (splits > 1) cute::cluster_arrive_relaxed();
+    if constexpr (kBetweenWarpgroups) {
+      const SharedAddress slot = shared_address(warp_ % 4 * kTotalBytes + 16 * lane_index());
+      sync_math_warps();
+      if (warp_ >= 4) {
+        for_each_quad(totals, slot, [](float4 quad, SharedAddress at) { *shared_at<float4>(at) = quad; });
+      }
+      sync_math_warps();
+      if (warp_ >= 4) return false;
+      add(totals, slot);
+    }
+    if (splits == 1) return true;
+
+    const int rank = blockIdx.x;
+    const int inbox = by_splits.divide(warp_);
+    const int owner = warp_ - inbox * splits;
+    const int first_slot = (kBetweenWarpgroups ? 4 : 0) + inbox * (splits - 1);
+    SharedAddress slot = shared_address(first_slot * kTotalBytes + 16 * lane_index());
+    cute::cluster_wait();
+    if (rank != owner) {
+      const SharedAddress barrier = cute::set_block_rank(inbox_barrier(), owner);
+      for_each_quad(totals, cute::set_block_rank(slot + (rank - (rank > owner)) * kTotalBytes, owner),
+                    [&](float4 quad, SharedAddress at) { push_to_cluster(at, quad, barrier); });
+      return false;
+    }
+    Barrier::wait(shared_at<uint64_t>(inbox_barrier()), 0);
+#pragma unroll 1
+    for (int sender = 1; sender < splits; ++sender, slot += kTotalBytes) add(totals, slot);
+    return true;
+  }
+
+  __device__ void store(Totals& totals, TileOrigin tile) const {
+    if (out_.bias.data != nullptr) add_bias(totals, tile.channel);
+#pragma unroll
+    for (int first = 0; first < kChannels; first += kRoundColumns) {
+      cute::tma_store_wait<0>();
+      __syncwarp();
+      if (out_.dtype == DType::kFloat16) {
+        stage(totals, first, DType::kFloat16);
+      } else {
+        stage(totals, first, DType::kBFloat16);
+      }
+      send({tile.token + warp_ * kWarpRows, tile.channel + first});
+    }
+  }
+
+  /// The stores must be complete, not just read, when the kernel ends.
+  __device__ void drain() const { cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{}); }
+
+ private:
+  static constexpr int kChannels = kTile.channels;
+  static constexpr int kRoundColumns = kChannels / kTile.store_rounds;
+  static constexpr int kBoxColumns = kTile.store_columns();
+  static constexpr int kBoxBytes = kWarpRows * kBoxColumns * 2;
+  static constexpr int kWarpStagingBytes = kLayout.warp_staging_bytes;
+  static constexpr int kTotalBytes = kTile.warp_total_bytes();
+
+  __device__ SharedAddress inbox_barrier() const {
+    return shared_address(constant<kLayout.inbox_barriers> + 8 * warp_);
+  }
+
+  __device__ static void sync_math_warps() {
+    cutlass::arch::NamedBarrier::sync(kPrefillMathWarps * kWarpSize, 0);
+  }
+
+  /// Visits a lane's totals, four at a time, with their addresses in a slot.
+  template <class Visit>
+  __device__ static void for_each_quad(Totals& totals, SharedAddress slot, Visit visit) {
+#pragma unroll
+    for (int octet = 0; octet < Totals::kOctets; ++octet) {
+      const float* values = &totals.at(octet, 0, 0);
+      visit(float4{values[0], values[1], values[2], values[3]}, slot + octet * 16 * kWarpSize);
+    }
+  }
+
+  __device__ static void add(Totals& totals, SharedAddress slot) {
+#pragma unroll
+    for (int octet = 0; octet < Totals::kOctets; ++octet) {
+      const float4 part = *shared_at<float4>(slot + octet * 16 * kWarpSize);
+      totals.at(octet, 0, 0) += part.x;
+      totals.at(octet, 0, 1) += part.y;
+      totals.at(octet, 1, 0) += part.z;
+      totals.at(octet, 1, 1) += part.w;
+    }
+  }
+
+  /// Where TMA expects a value, with its swizzle.
+  __device__ SharedAddress staged(int row, int box, int column) const {
+    const int offset = (row * kBoxColumns + column) * 2;
+    return staging_ + box * kBoxBytes + (offset ^ (offset >> 3 & (2 * kBoxColumns - 16)));
+  }
+
+  __device__ void add_bias(Totals& totals, int first_channel) const {
+#pragma unroll
+    for (int i = 0; i < kChannels / 4; ++i) {
+      const int channel = first_channel + fragment_column(i / 2, i % 2);
+      const float bias = widen(out_.bias(0, min(max(channel, 0), out_.channels - 1)), out_.dtype);
+      totals.at(i / 2, 0, i % 2) += bias;
+      totals.at(i / 2, 1, i % 2) += bias;
+    }
+  }
+
+  __device__ void stage(Totals& totals, int first, DType dtype) const {
+#pragma unroll
+    for (int column = 0; column < kRoundColumns; column += 16) {
+      const auto pair = [&](int next, int half) {
+        const int octet = (first + column) / 8 + next;
+        return narrow_pair(totals.at(octet, half, 0), totals.at(octet, half, 1), dtype);
+      };
+      const SharedAddress target = staged(lane_index() % kWarpRows, column / kBoxColumns,
+                                          column % kBoxColumns + lane_index() / kWarpRows * 8);
+      cute::SM90_U32x4_STSM_N::copy(pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1),
+                                    *shared_at<cute::uint128_t>(target));
+    }
+  }
+
+  __device__ void send(TileOrigin origin) const {
+    cute::tma_store_fence();
+    __syncwarp();
+    if (map_.usable) {
+      if (!cute::elect_one_sync()) return;
+      if (map_.folded) {
+        cute::SM90_TMA_STORE_3D::copy(&map_.map, shared_at(staging_), 0, origin.token, unsigned(origin.channel) / kBoxColumns);
+      } else {
+#pragma unroll 1
+        for (int box = 0; box < kRoundColumns / kBoxColumns; ++box) {
+          cute::SM90_TMA_STORE_3D::copy(&map_.map, shared_at(staging_ + box * kBoxBytes),
+                                        origin.channel + box * kBoxColumns, origin.token, 0);
+        }
+      }
+      return cute::tma_store_arrive();
+    }
+    const int rows = min(out_.tokens - origin.token, kWarpRows);
+#pragma unroll 1
+    for (unsigned column = lane_index(); column < kRoundColumns; column += kWarpSize) {
+      if (origin.channel + column >= out_.channels) continue;  // Negative ones wrap around.
+      uint16_t* target = &out_.values(origin.token, origin.channel + column);
+#pragma unroll 4
+      for (int row = 0; row < rows; ++row, target += out_.values.row_stride) {
+        *target = *shared_at<uint16_t>(staged(row, column / kBoxColumns, column % kBoxColumns));
+      }
+    }
+  }
+
+  const GemmOutput& out_;
+  const OutputMap& map_;
+  int warp_;
+  SharedAddress staging_;
+};
+
+}  // namespace quantern

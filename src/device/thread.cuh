@@ -1,0 +1,49 @@
+// A thread's place in its CTA, and its view of shared memory.
+#pragma once
+
+#include <cstdint>
+
+#include "gemm/tiling.h"
+
+namespace quantern {
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
+
+/// The shuffle tells the compiler that the result is the same across the warp.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0); }
+
+/// A member of a host constant, as a value that device code may use.
+template <int kValue>
+inline constexpr int constant = kValue;
+
+/// Shared memory is addressed by 32-bit integers, which loops carry in one register.
+using SharedAddress = uint32_t;
+
+__device__ __forceinline__ uint8_t* shared_base() {
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
+  return shared_memory;
+}
+
+__device__ __forceinline__ SharedAddress shared_address(int offset) {
+  return __cvta_generic_to_shared(shared_base()) + offset;
+}
+
+/// The two bases cancel. __cvta_shared_to_generic of a loop's variable can hang nvcc 13.0.
+template <class T = uint8_t>
+__device__ __forceinline__ T* shared_at(SharedAddress address) {
+  return reinterpret_cast<T*>(shared_base() + int(address - shared_address(0)));
+}
+
+/// Computes `value` here and keeps it. Left alone, the compiler moves the arithmetic to where it is
+/// used, which may be an inner loop or the latency-bound code after a wait.
+template <class T>
+__device__ __forceinline__ T pinned(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+}  // namespace quantern

@@ -1,0 +1,50 @@
+#include "device/gemm/prefill.cuh"
+#include "gemm/backends.h"
+#include "runtime/launch.cuh"
+
+namespace quantern {
+namespace {
+
+template <size_t... kIndex>
+constexpr auto make_launchers(std::index_sequence<kIndex...>) {
+  return std::array{&launch_kernel<prefill_gemm<kIndex>, PrefillParams>...};
+}
+
+constexpr auto kLaunchers = make_launchers(std::make_index_sequence<kPrefillTiles.size()>{});
+
+}  // namespace
+
+Status launch_block_gemm(const GemmProblem& problem, const PrefillTiling& tiling, Device device,
+                         const Launch& launch) {
+  const PrefillTile tile = tiling.tile();
+  const GemmOutput& out = problem.out;
+  const PrefillSchedule schedule(tiling, out.tokens, out.channels, problem.n_offset);
+  PrefillParams params{.overlap = launch.overlap,
+                       .paired = tiling.paired,
+                       .schedule = schedule,
+                       .k_split = {problem.weight_scales.blocks, tiling.splits},
+                       .prefetch = {problem.weights, tile.channels, tiling.prefetch_lines},
+                       .weight_hint = weight_cache_hint(out.tokens, tile.tokens),
+                       .splits = tiling.splits,
+                       .n_offset = problem.n_offset,
+                       .weight_scales = problem.weight_scales,
+                       .token_scales = problem.token_scales,
+                       .by_splits = Divisor(tiling.splits),
+                       .out = out};
+  QUANTERN_TRY(encode_operand_map(problem.weights, tile.channels / (tiling.paired ? 2 : 1), 1,
+                                  problem.k_offset, params.weight_map));
+  // Filling the rows past a lone tile's last token with zeros would only take time.
+  QUANTERN_TRY(encode_operand_map(problem.tokens, std::min(tile.tokens, out.tokens), 1,
+                                  problem.k_offset, params.token_map));
+  // TMA stores whole, aligned 16-byte units, and takes no negative coordinate.
+  if (out.vectorizable && out.channels % 8 == 0 && schedule.lead() == 0) {
+    const int boxes = tile.channels / tile.store_rounds / tile.store_columns();
+    QUANTERN_TRY(encode_output_map(out.values, out.tokens, out.channels,
+                                   {kWarpRows, tile.store_columns(), boxes}, params.output_map));
+  }
+  const LaunchShape shape{dim3(tiling.cluster_size(), tiling.clusters), kPrefillThreads,
+                          tiling.cluster_size(), PrefillLayout(tile).bytes};
+  return kLaunchers[tiling.variant](params, shape, device, launch.stream);
+}
+
+}  // namespace quantern

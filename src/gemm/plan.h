@@ -1,0 +1,38 @@
+// Chooses a kernel and its tiling. A pure function of the shape and the device, with no CUDA in it.
+#pragma once
+
+#include <variant>
+
+#include "gemm/tiling.h"
+#include "quantern/launch.h"
+#include "runtime/device.h"
+
+namespace quantern {
+
+/// No extent is zero.
+struct GemmShape {
+  int tokens = 0;
+  int channels = 0;
+  int k_blocks = 0;
+  int n_offset = 0;
+};
+
+struct PlanRequest {
+  GemmShape shape;
+  bool batch_invariant = false;
+  /// Neither of these changes the order of any sum, so neither changes a result.
+  bool may_quantize = false;
+  Overlap overlap;
+};
+
+using GemmPlan = std::variant<DecodeTiling, PrefillTiling>;
+
+/// There is a plan for every shape.
+GemmPlan plan_gemm(const PlanRequest& request, const DeviceFacts& device);
+
+inline bool quantizes(const GemmPlan& plan) {
+  const auto* decode = std::get_if<DecodeTiling>(&plan);
+  return decode != nullptr && decode->quantizes;
+}
+
+}  // namespace quantern

@@ -1,0 +1,243 @@
+// How the two GEMM kernels divide their work and lay out shared memory. The planner and the kernels
+// both read these, so neither keeps a copy of the arithmetic.
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "numerics/common.h"
+
+namespace quantern {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpgroupSize = 128;
+inline constexpr int kMmaRows = 64;   ///< wgmma's fixed side.
+inline constexpr int kWarpRows = 16;  ///< Those of its rows that one warp holds.
+inline constexpr int kStageBarrierBytes = 16;
+
+/// Hands out consecutive ranges of a CTA's shared memory.
+class SharedArena {
+ public:
+  constexpr int take(int bytes, int alignment = 16) {
+    const int start = round_up(size_, alignment);
+    size_ = start + bytes;
+    return start;
+  }
+  /// The 128-byte swizzle repeats every 1,024 bytes, and a tile starts where it does.
+  constexpr int take_swizzled(int bytes) { return take(bytes, 1024); }
+  constexpr void grow_to(int bytes) { size_ = std::max(size_, bytes); }
+  [[nodiscard]] constexpr int size() const { return size_; }
+
+ private:
+  int size_ = 0;
+};
+
+/// Each stage of a ring has codes, and a control record: its two barriers, then any scales.
+struct RingLayout {
+  int stages = 0;
+  int codes = 0;
+  int code_bytes = 0;
+  int controls = 0;
+  int control_bytes = kStageBarrierBytes;
+
+  /// Every `count`-th stage from `first` on, as a ring of its own with `stages_each` stages.
+  [[nodiscard]] constexpr RingLayout strand(int first, int count, int stages_each) const {
+    return {stages_each, codes + first * code_bytes, count * code_bytes,
+            controls + first * control_bytes, count * control_bytes};
+  }
+};
+
+// ---------------------------------------------------------------------------------------- decode
+
+struct DecodeVariant {
+  int columns;  ///< wgmma's flexible side.
+  bool quantizes;
+  friend constexpr bool operator==(DecodeVariant, DecodeVariant) = default;
+};
+
+inline constexpr std::array<DecodeVariant, 6> kDecodeVariants{
+    {{8, false}, {16, false}, {32, false}, {8, true}, {16, true}, {32, true}}};
+
+inline constexpr int kMaxDecodeColumns = 32;
+inline constexpr int kMaxDecodeWarpgroups = 4;
+/// A warpgroup quantizes 16 groups at a time, and a thread stays with one token.
+inline constexpr int kMaxQuantizedTokens = 16;
+
+/// Capped so that the next kernel's CTA finds room on the SM.
+constexpr int decode_registers(int columns) {
+  return columns == 32 ? 80 : 72;
+}
+
+/// A CTA computes `channels` x `tokens` outputs over 1/`splits` of K, in steps of blocks_per_step().
+struct DecodeTiling {
+  int channels = 0;  ///< A multiple of 8. Each 64 take a warpgroup.
+  int tokens = 0;    ///< A power of two; below 8 only where stacked_blocks x tokens is at most 8.
+  /// K blocks in one wgmma, a power of two. A narrow tile fills wgmma's 64 rows with several blocks
+  /// of its channels, against the same blocks of its tokens, and keeps the diagonal.
+  int stacked_blocks = 1;
+  int k_groups = 1;  ///< Sets of warpgroups, which take different blocks of each step.
+  int splits = 1;    ///< CTAs in the cluster that shares the tile.
+
+  // The rest changes no result.
+  bool quantizes = false;  ///< The kernel reads 16-bit tokens and keeps their codes resident.
+  int weight_steps = 0;    ///< The depth of the weight ring, which has a stage per step and K group.
+  int token_steps = 0;     ///< The depth of the token ring, which has a stage per step.
+  /// Steps of weights in flight. Requests beyond what keeps DRAM busy only queue up, in front of the
+  /// latency-bound accesses of this kernel and of the previous one.
+  int window_steps = 0;
+  int prefetch_lines = 0;
+  /// Overlapping kernels spread evenly over the SMs only if each takes a slot on every one. So CTAs
+  /// ask for a slot's worth of shared memory, and idle clusters pad the grid.
+  int shared_bytes = 0;
+  int clusters = 0;
+
+  [[nodiscard]] constexpr int channel_groups() const { return ceil_div(channels, kMmaRows); }
+  [[nodiscard]] constexpr int warpgroups() const { return channel_groups() * k_groups; }
+  [[nodiscard]] constexpr int blocks_per_step() const { return stacked_blocks * k_groups; }
+  /// Weight scales kept per block: a power of two that covers any alignment of the tile.
+  [[nodiscard]] constexpr int weight_scale_rows() const { return channels > kBlock ? 4 : 2; }
+  [[nodiscard]] constexpr DecodeVariant variant() const {
+    return {std::max(stacked_blocks * tokens, 8), quantizes};
+  }
+  [[nodiscard]] constexpr int threads() const {
+    return warpgroups() * kWarpgroupSize + (k_groups + (quantizes ? 0 : 1)) * kWarpSize;
+  }
+  /// The most that one CTA takes.
+  [[nodiscard]] constexpr int steps(int k_blocks) const {
+    return ceil_div(ceil_div(k_blocks, blocks_per_step()), splits);
+  }
+};
+
+/// Partial sums travel in patches of 8 channels x 8 tokens, two floats from each lane of a warp.
+inline constexpr int kPatchBytes = 8 * 8 * 4;
+
+struct DecodeLayout {
+  RingLayout weights;
+  /// Resident codes are not a ring, but 8 planes of 16-byte rows: one for each chunk of a block.
+  RingLayout tokens;
+  int plane_bytes = 0;
+  int weight_scales = 0;
+  int token_scales = 0;
+  /// Once all of the above is spent, partial sums take its place: from offset 0 a slice for each
+  /// block of a step, of a strip for each 8 channels, of a patch for each 8 tokens.
+  int strip_bytes = 0;
+  int slice_bytes = 0;
+  int inboxes = 0;         ///< For each strip that the CTA owns, one from each other CTA.
+  int inbox_barriers = 0;  ///< One for each strip.
+  int bytes = 0;
+
+  constexpr DecodeLayout(const DecodeTiling& tiling, int k_blocks)
+      : strip_bytes(ceil_div(tiling.tokens, 8) * kPatchBytes),
+        slice_bytes(tiling.channels / 8 * strip_bytes),
+        inboxes(tiling.blocks_per_step() * slice_bytes) {
+    const int strips = tiling.channels / 8;
+    const int blocks = tiling.steps(k_blocks) * tiling.blocks_per_step();
+    const int step_token_rows = tiling.blocks_per_step() * tiling.tokens;
+    // wgmma reads at least 8 token rows. An odd count spreads a group's stores over all banks.
+    const int token_rows = (blocks * tiling.tokens + 7) | 1;
+    SharedArena arena;
+    weights.stages = tiling.weight_steps * tiling.k_groups;
+    weights.code_bytes = tiling.stacked_blocks * tiling.channels * kBlock;
+    weights.codes = arena.take_swizzled(weights.stages * weights.code_bytes);
+    // wgmma reads 64 weight rows, also past the last stage; those results are dropped.
+    const int mma_reach = arena.size() + (kMmaRows - 8) * kBlock;
+    if (tiling.quantizes) {
+      plane_bytes = token_rows * 16;
+      tokens.code_bytes = step_token_rows * 16;
+      tokens.codes = arena.take(8 * plane_bytes);
+    } else {
+      tokens.stages = tiling.token_steps;
+      tokens.code_bytes = step_token_rows * kBlock;
+      tokens.codes = arena.take_swizzled(tokens.stages * tokens.code_bytes);
+    }
+    weight_scales = arena.take(blocks * tiling.weight_scale_rows() * 4);
+    token_scales = arena.take(token_rows * 4);
+    arena.grow_to(inboxes + ceil_div(strips, tiling.splits) * (tiling.splits - 1) * strip_bytes);
+
+    weights.controls = arena.take(weights.stages * kStageBarrierBytes);
+    tokens.controls = arena.take(tokens.stages * kStageBarrierBytes);
+    inbox_barriers = arena.take(8 * strips);
+    arena.grow_to(mma_reach);
+    bytes = arena.size();
+  }
+};
+
+// --------------------------------------------------------------------------------------- prefill
+
+inline constexpr int kPrefillMathWarps = 8;
+
+/// A compiled tile. Two warpgroups halve its 128 tokens, or take turns at the K blocks of its 64.
+struct PrefillTile {
+  int tokens = 0;
+  int channels = 0;
+  int stages = 0;
+  /// The outputs leave through shared memory, in parts where the ring leaves no room for all.
+  int store_rounds = 1;
+
+  [[nodiscard]] constexpr int k_groups() const { return 2 * kMmaRows / tokens; }
+  /// wgmma's width: a tile's totals and one wgmma's sums must fit a thread's registers.
+  [[nodiscard]] constexpr int mma_columns() const { return channels > 192 ? channels / 2 : channels; }
+  /// Tiles start at multiples of this within a weight block, so such runs of channels share a scale.
+  [[nodiscard]] constexpr int scale_run() const { return (channels | kBlock) & -(channels | kBlock); }
+  /// TMA stores boxes of kWarpRows x store_columns().
+  [[nodiscard]] constexpr int store_columns() const { return std::min(scale_run(), 64); }
+  /// Wide tiles take all of an SM's registers, and move them from the loaders to the math warps.
+  /// Narrow ones leave room for the quantizer before or after them.
+  [[nodiscard]] constexpr bool trades_registers() const { return channels > 128; }
+  [[nodiscard]] constexpr int registers() const { return channels <= 96 ? 136 : 168; }
+  /// The FP32 totals of one warp.
+  [[nodiscard]] constexpr int warp_total_bytes() const { return kWarpRows * channels * 4; }
+};
+
+/// As many stages as fit; an even number where the warpgroups take turns.
+inline constexpr std::array<PrefillTile, 19> kPrefillTiles{{
+    {64, 16, 20}, {64, 32, 16}, {64, 48, 14}, {64, 64, 12}, {64, 80, 10},
+    {64, 96, 10}, {64, 128, 8}, {64, 160, 6}, {64, 192, 6},
+    {128, 64, 8}, {128, 80, 7}, {128, 96, 6}, {128, 112, 6}, {128, 128, 5},
+    {128, 144, 5}, {128, 160, 5}, {128, 176, 4}, {128, 192, 4}, {128, 256, 4, 2},
+}};
+
+struct PrefillLayout {
+  /// A stage holds weight codes then token codes, and token scales then a weight scale per run.
+  RingLayout ring;
+  int staging = 0;  ///< A part for each math warp.
+  int warp_staging_bytes = 0;
+  int inbox_barriers = 0;  ///< One for each math warp. The inboxes reuse the ring.
+  int bytes = 0;
+
+  explicit constexpr PrefillLayout(PrefillTile tile)
+      : warp_staging_bytes(kWarpRows * tile.channels * 2 / tile.store_rounds) {
+    SharedArena arena;
+    ring.stages = tile.stages;
+    ring.code_bytes = (tile.channels + tile.tokens) * kBlock;
+    ring.codes = arena.take_swizzled(ring.stages * ring.code_bytes);
+    staging = arena.take_swizzled(tile.tokens / kWarpRows * warp_staging_bytes);
+    ring.control_bytes += round_up(4 * (tile.tokens + tile.channels / tile.scale_run()), 16);
+    ring.controls = arena.take(ring.stages * ring.control_bytes);
+    inbox_barriers = arena.take(kPrefillMathWarps * 8);
+    bytes = arena.size();
+  }
+
+  /// Whether the ring holds the totals that a CTA gets from its other warpgroup and from other CTAs.
+  [[nodiscard]] constexpr bool holds_sums(PrefillTile tile, int splits) const {
+    const int warps = tile.tokens / kWarpRows;
+    const int slots = (tile.k_groups() - 1) * warps + ceil_div(warps, splits) * (splits - 1);
+    return slots * tile.warp_total_bytes() <= ring.stages * ring.code_bytes;
+  }
+};
+
+/// Persistent clusters take tiles in turn. A cluster is one CTA, a pair, or the splits of one tile.
+struct PrefillTiling {
+  int variant = 0;  ///< An index into kPrefillTiles.
+  /// Two CTAs take tiles of different tokens, and each multicasts half of the weights.
+  bool paired = false;
+  int splits = 1;  ///< CTAs that share K. Each tile must then have a cluster to itself.
+  int clusters = 0;
+  int prefetch_lines = 0;
+  int band = 1;  ///< Token tiles, or pairs of them, that are walked together to stay in L2.
+
+  [[nodiscard]] constexpr PrefillTile tile() const { return kPrefillTiles[variant]; }
+  [[nodiscard]] constexpr int cluster_size() const { return paired ? 2 : splits; }
+};
+
+}  // namespace quantern

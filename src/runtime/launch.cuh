@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "runtime/cuda_calls.h"
+#include "runtime/device.h"
+
+namespace quantern {
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 threads;
+  int cluster_size = 1;  ///< Along x.
+  int shared_bytes = 0;
+};
+
+/// Every kernel is a programmatic dependent launch, which hides its set-up behind the end of its
+/// predecessor. So each of its threads must go through device/overlap.cuh before it touches memory.
+template <auto kKernel, class Params>
+Status launch_kernel(const Params& params, const LaunchShape& shape, Device device,
+                     cudaStream_t stream) {
+  static std::atomic<uint64_t> configured_devices;
+  const uint64_t device_bit = uint64_t{1} << device.cuda_index;
+  if (shape.shared_bytes > 0 && (configured_devices & device_bit) == 0) {
+    QUANTERN_TRY(
+        cuda_status(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                         device_facts(device).shared_bytes_per_cta),
+                    "loading a kernel"));
+    configured_devices |= device_bit;
+  }
+  std::array<cudaLaunchAttribute, 3> attributes{{
+      {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+       .val = {.programmaticStreamSerializationAllowed = 1}},
+      // Kernels that split an SM's memory differently between L1 and shared cannot share that SM.
+      {.id = cudaLaunchAttributePreferredSharedMemoryCarveout,
+       .val = {.sharedMemCarveout = cudaSharedmemCarveoutMaxShared}},
+      {.id = cudaLaunchAttributeClusterDimension,
+       .val = {.clusterDim = {unsigned(shape.cluster_size), 1, 1}}},
+  }};
+  const cudaLaunchConfig_t config{.gridDim = shape.grid,
+                                  .blockDim = shape.threads,
+                                  .dynamicSmemBytes = size_t(shape.shared_bytes),
+                                  .stream = stream,
+                                  .attrs = attributes.data(),
+                                  .numAttrs = shape.cluster_size > 1 ? 3U : 2U};
+  return cuda_status(cudaLaunchKernelEx(&config, kKernel, params), "launching a kernel");
+}
+
+}  // namespace quantern

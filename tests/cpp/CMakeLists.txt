@@ -1,0 +1,22 @@
+include(FetchContent)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(googletest
+  GIT_REPOSITORY https://github.com/google/googletest.git
+  GIT_TAG v1.15.2
+  FIND_PACKAGE_ARGS NAMES GTest)
+FetchContent_MakeAvailable(googletest)
+
+function(add_quantern_test name)
+  add_executable(${name} ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name} PRIVATE quantern GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+add_quantern_test(host_tests api_test.cpp numerics_test.cpp plan_test.cpp)
+
+if(QUANTERN_CUDA)
+  add_quantern_test(gpu_tests overlap_test.cu variants_test.cu)
+  target_compile_options(gpu_tests PRIVATE ${QUANTERN_CUDA_FLAGS})
+  set_tests_properties(gpu_tests PROPERTIES SKIP_REGULAR_EXPRESSION "needs a Hopper GPU")
+endif()

@@ -1,0 +1,172 @@
+#include "gemm/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <random>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "gemm/schedule.h"
+
+namespace quantern {
+namespace {
+
+constexpr DeviceFacts kH100{90, 132, 232448, 3352320, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+constexpr DeviceFacts kFewerSms{90, 114, 232448, 2039040, {0, 114, 57, 35, 26, 19, 16, 13, 12}};
+constexpr DeviceFacts kSmallPartition{90, 6, 232448, 419040, {0, 6, 3, 2, 1, 1, 1, 0, 0}};
+constexpr int kRegistersPerScheduler = 16384;
+
+/// Extents are log-uniform, so small and ragged ones are as common as large ones.
+std::vector<GemmShape> random_shapes(int count) {
+  std::mt19937 random(0);
+  const auto up_to = [&](int bits) {
+    return static_cast<int>(std::exp2(std::uniform_real_distribution<>(0, bits)(random)));
+  };
+  std::vector<GemmShape> shapes{{1, 1, 1}, {1, 1 << 24, 1}, {3, 64, 1 << 17}, {1 << 22, 8, 2}};
+  while (std::ssize(shapes) < count) {
+    shapes.push_back({up_to(13), up_to(16), up_to(9), up_to(7) - 1});
+  }
+  return shapes;
+}
+
+void check_k_split(int steps, int splits, int least_steps) {
+  const KSplit split(steps, splits);
+  int next = 0;
+  for (int rank = 0; rank < splits; ++rank) {
+    ASSERT_EQ(split.first(rank), next);
+    ASSERT_GE(split.count(rank), least_steps);
+    next += split.count(rank);
+  }
+  ASSERT_EQ(next, steps);
+}
+
+/// `origins` must be exactly the grid of tiles that starts at channel `-lead`.
+void check_coverage(const std::vector<TileOrigin>& origins, const GemmShape& shape, int tile_tokens,
+                    int tile_channels, int lead) {
+  const int rows = ceil_div(shape.tokens, tile_tokens);
+  const int columns = ceil_div(shape.channels + lead, tile_channels);
+  std::vector<int> visits(static_cast<size_t>(rows) * columns);
+  for (const TileOrigin origin : origins) {
+    ASSERT_EQ(origin.token % tile_tokens, 0);
+    ASSERT_EQ((origin.channel + lead) % tile_channels, 0);
+    ++visits.at((origin.channel + lead) / tile_channels * rows + origin.token / tile_tokens);
+  }
+  ASSERT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
+}
+
+void check_decode_resources(const DecodeTiling& tiling, int k_blocks, const DeviceFacts& device) {
+  const int least_depth = std::min(tiling.steps(k_blocks), 2);
+  ASSERT_EQ(std::ranges::count(kDecodeVariants, tiling.variant()), 1);
+  ASSERT_LE(DecodeLayout(tiling, k_blocks).bytes, tiling.shared_bytes);
+  ASSERT_LE(tiling.shared_bytes, device.shared_bytes_per_cta);
+  ASSERT_LE(ceil_div(tiling.threads(), kWarpgroupSize) * kWarpSize *
+                decode_registers(tiling.variant().columns),
+            kRegistersPerScheduler);
+  ASSERT_GE(tiling.weight_steps, least_depth);
+  ASSERT_GE(tiling.token_steps, least_depth);
+  // A loader that looked further back than its ring would wait on a barrier's later phase.
+  ASSERT_TRUE(tiling.window_steps >= 1 && tiling.window_steps <= tiling.weight_steps);
+}
+
+void check(const DecodeTiling& tiling, const PlanRequest& request, const DeviceFacts& device) {
+  const GemmShape& shape = request.shape;
+  check_decode_resources(tiling, shape.k_blocks, device);
+  ASSERT_TRUE(tiling.stacked_blocks == 1 || tiling.stacked_blocks * tiling.channels <= kMmaRows);
+  ASSERT_TRUE(tiling.tokens >= 8 || tiling.stacked_blocks * tiling.tokens <= 8);
+  ASSERT_TRUE(tiling.quantizes ? request.may_quantize : tiling.stacked_blocks * tiling.tokens >= 8);
+  ASSERT_GT(device.resident_clusters[tiling.splits], 0);
+  check_k_split(ceil_div(shape.k_blocks, tiling.blocks_per_step()), tiling.splits, 1);
+
+  const DecodeSchedule schedule(tiling, shape.tokens, shape.channels);
+  ASSERT_TRUE(schedule.tiles() <= tiling.clusters && tiling.clusters <= 65535);
+  std::vector<TileOrigin> origins(schedule.tiles());
+  for (int tile = 0; tile < schedule.tiles(); ++tile) origins[tile] = schedule.origin(tile);
+  check_coverage(origins, shape, tiling.tokens, tiling.channels, 0);
+}
+
+void check(const PrefillTiling& tiling, const PlanRequest& request, const DeviceFacts& device) {
+  const GemmShape& shape = request.shape;
+  const PrefillTile tile = tiling.tile();
+  const PrefillSchedule schedule(tiling, shape.tokens, shape.channels, shape.n_offset);
+  ASSERT_LE(PrefillLayout(tile).bytes, device.shared_bytes_per_cta);
+  ASSERT_EQ(tile.stages % tile.k_groups(), 0);
+  ASSERT_EQ((shape.n_offset - schedule.lead()) % tile.scale_run(), 0);
+  ASSERT_TRUE(tiling.clusters >= 1 && tiling.clusters <= schedule.tiles());
+  if (tiling.splits > 1 || tile.k_groups() > 1) {
+    ASSERT_EQ(tiling.clusters, schedule.tiles());
+    ASSERT_FALSE(tiling.paired);
+  }
+  check_k_split(shape.k_blocks, tiling.splits, tile.k_groups());
+
+  std::vector<TileOrigin> origins;
+  for (int index = 0; index < schedule.tiles() * (tiling.paired ? 2 : 1); ++index) {
+    const TileOrigin origin = schedule.origin(index % schedule.tiles(), index / schedule.tiles());
+    if (origin.token < shape.tokens) origins.push_back(origin);
+  }
+  check_coverage(origins, shape, tile.tokens, tile.channels, schedule.lead());
+}
+
+/// What decides the order of an output's sum: stacked blocks, K groups and splits.
+std::tuple<int, int, int> sum_order(const GemmPlan& plan) {
+  if (const auto* decode = std::get_if<DecodeTiling>(&plan)) {
+    return {decode->stacked_blocks, decode->k_groups, decode->splits};
+  }
+  const auto& prefill = std::get<PrefillTiling>(plan);
+  return {1, prefill.tile().k_groups(), prefill.splits};
+}
+
+TEST(Plan, FitsTheDeviceAndCoversEachOutputOnce) {
+  int mode = 0;
+  for (const DeviceFacts& device : {kH100, kFewerSms, kSmallPartition}) {
+    for (const GemmShape& shape : random_shapes(20001)) {
+      ++mode;
+      const PlanRequest request{shape, mode % 7 == 0, mode % 2 == 0, {mode % 3 > 0, mode % 5 > 1}};
+      std::visit([&](const auto& tiling) { check(tiling, request, device); },
+                 plan_gemm(request, device));
+      ASSERT_FALSE(HasFailure()) << shape.tokens << " x " << shape.channels << " x "
+                                 << shape.k_blocks << " blocks on " << device.sm_count << " SMs";
+    }
+  }
+}
+
+TEST(Plan, OverlapAndFusionKeepTheOrderOfSums) {
+  for (const GemmShape& shape : random_shapes(5000)) {
+    const auto expected = sum_order(plan_gemm({.shape = shape}, kH100));
+    ASSERT_EQ(sum_order(plan_gemm({shape, false, true, {}}, kH100)), expected);
+    ASSERT_EQ(sum_order(plan_gemm({shape, false, true, {true, true}}, kH100)), expected);
+  }
+}
+
+TEST(Plan, BatchInvariantSumsBlocksInSequence) {
+  for (const GemmShape& shape : random_shapes(5000)) {
+    ASSERT_EQ(sum_order(plan_gemm({shape, true, true, {}}, kH100)), std::tuple(1, 1, 1));
+  }
+}
+
+TEST(Plan, SelectsEveryCompiledVariant) {
+  std::set<std::pair<int, bool>> decode;
+  std::set<int> prefill;
+  for (const GemmShape& shape : random_shapes(20000)) {
+    const GemmPlan plan = plan_gemm({shape, false, shape.channels % 2 == 0, {}}, kH100);
+    if (const auto* tiling = std::get_if<DecodeTiling>(&plan)) {
+      decode.emplace(tiling->variant().columns, tiling->quantizes);
+    } else {
+      prefill.insert(std::get<PrefillTiling>(plan).variant);
+    }
+  }
+  EXPECT_EQ(decode.size(), kDecodeVariants.size());
+  EXPECT_EQ(prefill.size(), kPrefillTiles.size());
+}
+
+TEST(Overlap, StaysInsideARun) {
+  const Overlap safe;
+  EXPECT_TRUE(!safe.step(0, 3).early_weights && safe.step(0, 3).early_successor);
+  EXPECT_TRUE(safe.step(1, 3).early_weights && safe.step(1, 3).early_successor);
+  EXPECT_TRUE(safe.step(2, 3).early_weights && !safe.step(2, 3).early_successor);
+  EXPECT_TRUE(!safe.step(0, 1).early_weights && !safe.step(0, 1).early_successor);
+}
+
+}  // namespace
+}  // namespace quantern

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import quantern
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    for item in items:
+        if item.get_closest_marker("gpu") and not hopper:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def batch_invariant():
+    quantern.set_batch_invariant(True)
+    yield
+    quantern.set_batch_invariant(False)

@@ -1,0 +1,57 @@
+import csv
+
+import pytest
+
+import quantern
+from quantern import cli, demo
+from quantern.bench.cases import FAMILIES, Case, standard_shapes
+
+
+def test_bench_writes_a_table_and_a_chart(device, tmp_path, capsys):
+    table, chart = tmp_path / "new" / "results.csv", tmp_path / "chart.svg"
+    shapes = ["--shapes", "1x200x272", "5X64X128"]
+    cli.main(["bench", *shapes, "--device", device, "--csv", str(table), "--chart", str(chart)])
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert [(row["family"], row["case"]) for row in rows] == [
+        (family, shape) for family in FAMILIES for shape in ("1x200x272", "5x64x128")
+    ]
+    columns = ("us_default", "us_chained", "us_torch_bf16")
+    assert all(float(row[column]) > 0 for row in rows for column in columns)
+    assert "fastest timed peer" in chart.read_text()
+    assert "1x200x272" in capsys.readouterr().out
+
+
+def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
+    linear = quantern.block_fp8_linear
+    monkeypatch.setattr(quantern, "block_fp8_linear", lambda *a, **k: 1.05 * linear(*a, **k))
+    with pytest.raises(SystemExit):
+        cli.main(["bench", "block_linear", "--shapes", "1x64x128", "--device", "cpu"])
+    assert "block_linear 1x64x128 is wrong" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["gemm"], "family is 'gemm', expected block_linear or block_gemm"),
+        (["--shapes", "1,2,3"], "expected positive MxNxK"),
+        (["--shapes", "1x8x100"], "multiple of 16"),
+        (["--shapes", "1x8x16", "--chart", "chart.doc"], "expected one of .svg"),
+        ([], "the standard cases need a GPU"),
+    ],
+)
+def test_bench_names_a_bad_argument(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["bench", *arguments, "--device", "cpu"])
+    assert message in capsys.readouterr().err
+
+
+def test_every_standard_case_has_a_recorded_peer():
+    assert all(Case(name, shape).recorded_peer() for name in FAMILIES for shape in standard_shapes(name))
+
+
+def test_demo(device, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "_LAYERS", {"tiny": (256, 384)})
+    cli.main(["demo", "--device", device])
+    out = capsys.readouterr().out
+    assert "256 x 384" in out
+    assert ("CPU backend" in out) == (device == "cpu")

@@ -1,0 +1,47 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from quantern.nn import Fp8BlockLinear
+from tensors import activations, weights
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def test_a_million_calls_leak_nothing(device):
+    bias = torch.zeros(1, dtype=torch.bfloat16, device=device)
+    layer = Fp8BlockLinear.from_quantized(*weights(1, 16, device), bias)
+    x = activations(1, 16, device=device)
+    for _ in range(10_000):
+        layer(x)
+    before = resident_bytes()
+    for _ in range(1_000_000):
+        layer(x)
+    assert resident_bytes() - before < 4_000_000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 1000])
+def test_memory_is_the_output_and_the_quantized_input(tokens):
+    layer = Fp8BlockLinear.from_quantized(*weights(256, 4096, "cuda"))
+    x = activations(tokens, 4096 + 64, device="cuda")[:, :4096]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    layer(x)
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
+    assert peak - before <= tokens * (2 * 256 + 4096 + 4 * 32)
+
+
+def test_import_starts_no_gpu_and_no_optional_package():
+    check = (
+        "import sys, torch, quantern;"
+        "assert not torch.cuda.is_initialized();"
+        "assert not {'matplotlib', 'rich', 'transformers', 'torch._dynamo'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True)
