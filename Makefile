@@ -32,3 +32,12 @@ test: override CMAKE_OPTIONS += -DQUANTERN_TESTS=ON
 test: install
 	$(VENV)/bin/ctest --test-dir build --output-on-failure
 	$(VENV)/bin/pytest
+
+# After `make test`, whose build tells clang-tidy how each file is compiled.
+lint:
+	$(VENV)/bin/pip install --quiet mypy ruff
+	git ls-files '*.h' '*.cpp' '*.cuh' '*.cu' | xargs clang-format --dry-run --Werror
+	git ls-files '*.cpp' | xargs -P 2 -n 1 clang-tidy --quiet -p build
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy

@@ -98,11 +98,12 @@ template <class Call>
 void run_with_workspace(Call& call, Device device, int64_t flags) {
   const DeviceScope scope(device);
   call.options = {has(flags, kBatchInvariant), launch_of(scope, flags)};
-  int64_t bytes = 0;
-  raise_on_failure(workspace_size(call, bytes));
-  TensorView scratch = contiguous_view(nullptr, DType::kUInt8, {bytes}, device);
-  const auto owner = bytes > 0 ? std::optional(allocate(scratch)) : std::nullopt;
-  raise_on_failure(run(call, {scratch.data, bytes}));
+  std::optional<Tensor> owner;
+  raise_on_failure(run(call, [&owner, device](int64_t bytes) {
+    TensorView scratch = contiguous_view(nullptr, DType::kUInt8, {bytes}, device);
+    owner = allocate(scratch);
+    return Workspace{scratch.data, bytes};
+  }));
 }
 
 Tensor gemm_op(const Tensor& a, const Tensor& a_scale, const Tensor& weight,

@@ -20,6 +20,8 @@ struct Overlap {
     return {.early_weights = early_weights || index > 0,
             .early_successor = early_successor || index + 1 < count};
   }
+
+  friend constexpr bool operator==(Overlap, Overlap) = default;
 };
 
 /// Where a call on CUDA tensors is queued. The CPU backend ignores it and returns when done.

@@ -7,7 +7,7 @@
 namespace quantern {
 namespace {
 
-constexpr double kQuantizerKernel = 1.24;
+constexpr double kQuantizerKernel = 1.45;
 constexpr double kFirstByteLatency = 0.59;
 
 /// Limits that apply at once overlap, but not perfectly.
@@ -35,7 +35,8 @@ double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
   constexpr double kStep = 0.2;
   constexpr double kQuantizeGroup = 0.0185;
   constexpr double kLoadGroup = 0.0006;
-  constexpr double kWidestVariant = 0.35;
+  constexpr double kWidestVariant = 0.2;
+  constexpr double kWarpgroupSharingTokenRing = 0.15;
   constexpr double kCluster = 0.12;
   constexpr double kClusterCta = 0.038;
   constexpr double kExchangeKilobyte = 0.085;
@@ -51,7 +52,7 @@ double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
 
   double total = kLaunchAndStore +
                  soft_maximum(kFirstByteLatency + streaming, quantizing + waves * steps * kStep);
-  if (!tiling.quantizes) total += groups * kLoadGroup;
+  if (!tiling.quantizes) total += groups * kLoadGroup + std::max(tiling.warpgroups() - 2, 0) * kWarpgroupSharingTokenRing;
   if (tiling.variant().columns == kMaxDecodeColumns) total += kWidestVariant;
   if (tiling.splits > 1) {
     total += kCluster + kClusterCta * tiling.splits +
@@ -71,8 +72,9 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
   constexpr double kL2Megabyte = 0.054;
   constexpr double kL2MegabyteWhenSplit = 0.093;
   constexpr double kStoreOutput = 0.07e-3;
+  constexpr double kRoundsSlowdown = 1.15;
   constexpr double kJoinWarpgroupsChannel = 0.002;
-  constexpr double kClusterCta = 0.069;
+  constexpr double kClusterCta = 0.11;
   constexpr double kExchangeKilobyte = 0.037;
 
   const PrefillTile tile = tiling.tile();
@@ -92,7 +94,7 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
 
   double total = kLaunch + kQuantizerKernel - overlapped +
                  soft_maximum(kFirstByteLatency + streaming, overlapped + math, l2) +
-                 waves * tile.tokens * tile.channels * kStoreOutput;
+                 waves * tile.tokens * tile.channels * kStoreOutput * (tile.store_rounds > 1 ? kRoundsSlowdown : 1.0);
   if (tiling.splits > 1) {
     total += kClusterCta * tiling.splits +
              kExchangeKilobyte * exchanged_kilobytes(tile.tokens, tile.channels, tiling.splits);

@@ -1,5 +1,5 @@
 // Estimated microseconds for a tiling, to rank it against others. The terms follow what bounds each
-// kernel (docs/design.md); their factors are a least-squares fit to H100 timings of 36 layer sizes.
+// kernel (docs/design.md); their factors are fitted to H100 timings of 36 layer sizes.
 #pragma once
 
 #include "gemm/plan.h"

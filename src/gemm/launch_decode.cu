@@ -20,17 +20,17 @@ Status launch_block_gemm(const GemmProblem& problem, const DecodeTiling& tiling,
                          const Launch& launch) {
   const int k_blocks = problem.weight_scales.blocks;
   const DecodeLayout layout(tiling, k_blocks);
-  const int math_threads = tiling.warpgroups() * kWarpgroupSize;
+  const CacheHint hint = weight_cache_hint(problem.out.tokens);
   DecodeParams params{
       .overlap = launch.overlap,
       .schedule = {tiling, problem.out.tokens, problem.out.channels},
       .k_split = {ceil_div(k_blocks, tiling.blocks_per_step()), tiling.splits},
       .blocks_per_step = tiling.blocks_per_step(),
-      .math_threads = math_threads,
-      .prefetch = {problem.weights, tiling.channels, std::min(tiling.prefetch_lines, math_threads)},
+      .math_threads = tiling.warpgroups() * kWarpgroupSize,
+      .prefetch = {problem.weights, tiling.channels, tiling.prefetch_bytes, hint},
       .tiling = tiling,
       .layout = layout,
-      .weight_hint = weight_cache_hint(problem.out.tokens, tiling.tokens),
+      .weight_hint = hint,
       .n_offset = problem.n_offset,
       .power_of_two_scales = problem.power_of_two_scales,
       .weight_scales = problem.weight_scales,

@@ -19,12 +19,13 @@ Status launch_block_gemm(const GemmProblem& problem, const PrefillTiling& tiling
   const PrefillTile tile = tiling.tile();
   const GemmOutput& out = problem.out;
   const PrefillSchedule schedule(tiling, out.tokens, out.channels, problem.n_offset);
+  const CacheHint hint = weight_cache_hint(out.tokens);
   PrefillParams params{.overlap = launch.overlap,
                        .paired = tiling.paired,
                        .schedule = schedule,
                        .k_split = {problem.weight_scales.blocks, tiling.splits},
-                       .prefetch = {problem.weights, tile.channels, tiling.prefetch_lines},
-                       .weight_hint = weight_cache_hint(out.tokens, tile.tokens),
+                       .prefetch = {problem.weights, tile.channels, tiling.prefetch_bytes, hint},
+                       .weight_hint = hint,
                        .splits = tiling.splits,
                        .n_offset = problem.n_offset,
                        .weight_scales = problem.weight_scales,

@@ -1,7 +1,6 @@
 #include "gemm/plan.h"
 
 #include <bit>
-#include <cstdlib>
 #include <limits>
 #include <optional>
 
@@ -10,13 +9,12 @@
 
 namespace quantern {
 namespace {
-int knob(const char* name, int value) { const char* text = getenv(name); return text ? atoi(text) : value; }  // LAB
 
 constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
 constexpr int kMaxGridY = 65535;
 constexpr int kKilobyte = 1024;
-/// The cache lines that cover the wait for TMA's first load.
-constexpr int kPrefetchLines = 256;
+/// The weights that cover the wait for a loader's first request.
+constexpr int64_t kPrefetchBytes = int64_t{32} * kKilobyte;
 
 /// Keeps the cheapest tiling that it is offered.
 class Choice {
@@ -110,6 +108,13 @@ void offer_decode_tiles(const PlanRequest& request, const DeviceFacts& device, C
   }
 }
 
+/// About 40 KB in flight on each SM keep DRAM busy. The more that runs beside the loads, the more
+/// a shorter queue is worth: a quantizer's end, above all, waits for a round trip through it.
+int window_kilobytes(const DecodeTiling& tiling, Overlap overlap, bool shares_sm) {
+  if (shares_sm) return overlap.early_weights && !tiling.quantizes ? 16 : 32;
+  return overlap.early_weights && !tiling.quantizes ? 44 : 56;
+}
+
 /// Fills in all that changes no result.
 DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const DeviceFacts& device) {
   const GemmShape& shape = request.shape;
@@ -121,7 +126,7 @@ DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const De
   // Two CTAs share an SM to hide the start of one behind the end of the other: those of successive
   // waves, or, if half an SM holds all of a CTA's weights, those of successive kernels.
   const bool preloads_all = request.overlap.early_weights && request.overlap.early_successor &&
-                            cta_bytes <= knob("QSMALL", 96) * kKilobyte;
+                            cta_bytes <= 96 * kKilobyte;
   const bool shares = preloads_all || tiles > device.resident_clusters[tiling.splits];
   const auto shared = shares ? with_rings(tiling, shape.k_blocks, slot_bytes(device, 2)) : std::nullopt;
   const int slot = slot_bytes(device, shared ? 2 : 1);
@@ -129,11 +134,10 @@ DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const De
   tiling.shared_bytes = slot;
   tiling.clusters = std::max(tiles, device.resident_clusters[tiling.splits]);
 
-  const bool ch = request.overlap.early_successor;  // LAB
-  const int window_bytes = (shared ? knob("QWS", 32) : ch ? knob("QWC", 56) : knob("QWD", 56)) * kKilobyte;
+  const int window_bytes = window_kilobytes(tiling, request.overlap, shared.has_value()) * kKilobyte;
   tiling.window_steps = std::clamp((window_bytes + step_bytes / 2) / step_bytes, 1, tiling.weight_steps);
   if (!(shared && preloads_all)) {
-    tiling.prefetch_lines = static_cast<int>(std::min<int64_t>(cta_bytes / kBlock / 2, knob("QPF", kPrefetchLines)));
+    tiling.prefetch_bytes = static_cast<int>(std::min(cta_bytes / 2, kPrefetchBytes));
   }
   return tiling;
 }
@@ -167,8 +171,9 @@ PrefillTiling completed(PrefillTiling tiling, const PlanRequest& request, const 
   const int token_tiles = ceil_div(shape.tokens, tile.tokens);
   // Multicast pays where power is the limit. It also keeps two tiles with the same weights on
   // neighbouring SMs when they start one by one, as the previous kernel's CTAs exit.
-  tiling.paired = tiling.splits == 1 && tile.k_groups() == 1 && device.resident_clusters[2] > 0 &&
-                  (shape.tokens >= kBandTokens || (token_tiles == 2 && request.overlap.early_weights && knob("QPAIR", 1)));
+  const bool chained_pair = request.overlap.early_weights && shape.tokens <= kFewTokens && token_tiles % 2 == 0;
+  tiling.paired = tiling.splits == 1 && device.resident_clusters[2] * 2 == device.sm_count &&
+                  (chained_pair || (tile.k_groups() == 1 && shape.tokens >= kBandTokens));
   if (tiling.paired && token_tiles % 2 == 1) {
     // The idle half of the last pair must not cost a wave.
     const int64_t columns = ceil_div(shape.channels, tile.channels);
@@ -180,7 +185,8 @@ PrefillTiling completed(PrefillTiling tiling, const PlanRequest& request, const 
   tiling.clusters =
       std::min(PrefillSchedule(tiling, shape.tokens, shape.channels, shape.n_offset).tiles(),
                device.resident_clusters[tiling.cluster_size()]);
-  tiling.prefetch_lines = knob("QPP", kPrefetchLines);
+  const int64_t cta_bytes = int64_t{tile.channels} * shape.k_blocks * kBlock / tiling.splits;
+  tiling.prefetch_bytes = static_cast<int>(std::min(cta_bytes / 4, kPrefetchBytes));
   return tiling;
 }
 

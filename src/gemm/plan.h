@@ -15,6 +15,8 @@ struct GemmShape {
   int channels = 0;
   int k_blocks = 0;
   int n_offset = 0;
+
+  friend bool operator==(const GemmShape&, const GemmShape&) = default;
 };
 
 struct PlanRequest {
@@ -23,6 +25,8 @@ struct PlanRequest {
   /// Neither of these changes the order of any sum, so neither changes a result.
   bool may_quantize = false;
   Overlap overlap;
+
+  friend bool operator==(const PlanRequest&, const PlanRequest&) = default;
 };
 
 using GemmPlan = std::variant<DecodeTiling, PrefillTiling>;

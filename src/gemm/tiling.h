@@ -14,6 +14,8 @@ inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kMmaRows = 64;   ///< wgmma's fixed side.
 inline constexpr int kWarpRows = 16;  ///< Those of its rows that one warp holds.
 inline constexpr int kStageBarrierBytes = 16;
+/// Up to this many tokens, all the tiles that read a weight do so at about the same time.
+inline constexpr int kFewTokens = 256;
 
 /// Hands out consecutive ranges of a CTA's shared memory.
 class SharedArena {
@@ -85,7 +87,7 @@ struct DecodeTiling {
   /// Steps of weights in flight. Requests beyond what keeps DRAM busy only queue up, in front of the
   /// latency-bound accesses of this kernel and of the previous one.
   int window_steps = 0;
-  int prefetch_lines = 0;
+  int prefetch_bytes = 0;
   /// Overlapping kernels spread evenly over the SMs only if each takes a slot on every one. So CTAs
   /// ask for a slot's worth of shared memory, and idle clusters pad the grid.
   int shared_bytes = 0;
@@ -190,11 +192,11 @@ struct PrefillTile {
 };
 
 /// As many stages as fit; an even number where the warpgroups take turns.
-inline constexpr std::array<PrefillTile, 19> kPrefillTiles{{
+inline constexpr std::array<PrefillTile, 17> kPrefillTiles{{
     {64, 16, 20}, {64, 32, 16}, {64, 48, 14}, {64, 64, 12}, {64, 80, 10},
     {64, 96, 10}, {64, 128, 8}, {64, 160, 6}, {64, 192, 6},
-    {128, 64, 8}, {128, 80, 7}, {128, 96, 6}, {128, 112, 6}, {128, 128, 5},
-    {128, 144, 5}, {128, 160, 5}, {128, 176, 4}, {128, 192, 4}, {128, 256, 4, 2},
+    {128, 64, 8}, {128, 96, 6}, {128, 112, 6}, {128, 128, 5},
+    {128, 144, 5}, {128, 160, 5}, {128, 192, 4}, {128, 256, 4, 2},
 }};
 
 struct PrefillLayout {
@@ -233,7 +235,7 @@ struct PrefillTiling {
   bool paired = false;
   int splits = 1;  ///< CTAs that share K. Each tile must then have a cluster to itself.
   int clusters = 0;
-  int prefetch_lines = 0;
+  int prefetch_bytes = 0;
   int band = 1;  ///< Token tiles, or pairs of them, that are walked together to stay in L2.
 
   [[nodiscard]] constexpr PrefillTile tile() const { return kPrefillTiles[variant]; }

@@ -1,5 +1,7 @@
 #include "quantern/block_fp8.h"
 
+#include <array>
+
 #include "gemm/backends.h"
 #include "gemm/plan.h"
 #include "quantize/backends.h"
@@ -88,6 +90,23 @@ Status check_operands(const Argument& input, const BlockFp8Weight& weight, const
   return {};
 }
 
+/// Planning takes up to several microseconds, and a model asks for the same few plans all the time.
+[[maybe_unused]] const GemmPlan& remembered_plan(const PlanRequest& request, Device device, const DeviceFacts& facts) {
+  struct Entry {
+    PlanRequest request;
+    Device device;
+    GemmPlan plan;
+  };
+  thread_local std::array<Entry, 16> entries;
+  thread_local size_t oldest = 0;
+  for (const Entry& entry : entries) {
+    if (entry.request == request && entry.device == device) return entry.plan;
+  }
+  Entry& entry = entries[oldest++ % entries.size()];
+  entry = {request, device, plan_gemm(request, facts)};
+  return entry.plan;
+}
+
 /// Requires checked arguments.
 void plan(Job& job, Device device, const GemmOptions& options, bool may_quantize) {
   const GemmProblem& problem = job.problem;
@@ -97,8 +116,8 @@ void plan(Job& job, Device device, const GemmOptions& options, bool may_quantize
     if (device.is_cuda()) {
       const GemmShape shape{problem.out.tokens, problem.out.channels, problem.weight_scales.blocks,
                             problem.n_offset};
-      job.plan = plan_gemm({shape, options.batch_invariant, may_quantize, options.launch.overlap},
-                           device_facts(device));
+      job.plan = remembered_plan({shape, options.batch_invariant, may_quantize, options.launch.overlap},
+device, device_facts(device));
     }
   }
   if (may_quantize) {
@@ -145,7 +164,6 @@ Argument input_scales_of(const BlockFp8Linear& /*call*/) { return {"a_scale", nu
 
 template <class Call>
 Status check_workspace(const Call& call, const Workspace& workspace, int64_t needed) {
-  if (needed == 0) return {};
   const auto address = reinterpret_cast<uintptr_t>(workspace.data);
   if (workspace.bytes < needed || address == 0 || address % 16 != 0) {
     return invalid_argument("workspace has ", workspace.bytes, " bytes at address ", workspace.data,
@@ -188,13 +206,14 @@ Status size_workspace(const Call& call, int64_t& bytes) {
 }
 
 template <class Call>
-Status run_call(const Call& call, const Workspace& workspace) {
+Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
   Job job;
   QUANTERN_TRY(prepare(call, job));
-  QUANTERN_TRY(check_workspace(call, workspace, job.workspace_bytes()));
   if (job.empty()) return {};
   Launch launch = call.options.launch;
   if (job.preparation != Preparation::kNone) {
+    const Workspace workspace = allocate(job.workspace_bytes());
+    QUANTERN_TRY(check_workspace(call, workspace, job.workspace_bytes()));
     QUANTERN_TRY(run_preparation(job, static_cast<uint8_t*>(workspace.data),
                                  {launch.stream, launch.overlap.step(0, 2)}));
     launch.overlap = launch.overlap.step(1, 2);
@@ -214,7 +233,11 @@ Status run_call(const Call& call, const Workspace& workspace) {
 
 Status workspace_size(const BlockFp8Gemm& call, int64_t& bytes) { return size_workspace(call, bytes); }
 Status workspace_size(const BlockFp8Linear& call, int64_t& bytes) { return size_workspace(call, bytes); }
-Status run(const BlockFp8Gemm& call, Workspace workspace) { return run_call(call, workspace); }
-Status run(const BlockFp8Linear& call, Workspace workspace) { return run_call(call, workspace); }
+
+Status run(const BlockFp8Gemm& call, const WorkspaceAllocator& allocate) { return run_call(call, allocate); }
+Status run(const BlockFp8Linear& call, const WorkspaceAllocator& allocate) { return run_call(call, allocate); }
+
+Status run(const BlockFp8Gemm& call, Workspace workspace) { return run(call, [=](int64_t) { return workspace; }); }
+Status run(const BlockFp8Linear& call, Workspace workspace) { return run(call, [=](int64_t) { return workspace; }); }
 
 }  // namespace quantern

@@ -10,6 +10,19 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Brings the 256 bytes around a word into L2, by loading it. Unlike a prefetch, this can mark them
+/// evict-first. The word must go to `consume`.
+__device__ __forceinline__ uint32_t touch_256_bytes(const void* address, uint64_t cache_hint) {
+  uint32_t word;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.b32 %0, [%1], %2;" : "=r"(word) : "l"(address), "l"(cache_hint));
+  return word;
+}
+
+/// A use of `word` that has no effect, but that ptxas cannot remove.
+__device__ __forceinline__ void consume(uint32_t word) {
+  if (word == ~0U) __nanosleep(0);
+}
+
 __device__ __forceinline__ float approximate_reciprocal(float value) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));

@@ -9,7 +9,7 @@
 namespace quantern {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 constexpr int kMaxGridY = 65535;
 
 struct QuantizeParams {
@@ -96,8 +96,7 @@ Status quantize_on_gpu(const QuantizeProblem& problem, Device device, const Laun
   const unsigned chunks = problem.scales.width * (problem.group_columns / kChunk);
   const unsigned width =
       std::max(std::min(std::bit_ceil(chunks), 32U), std::bit_ceil(ceil_div<unsigned>(chunks, kMaxGridY)));
-  const char* qt = getenv("QT");  // LAB
-  const dim3 threads(width, (qt ? atoi(qt) : kThreads) / width);
+  const dim3 threads(width, kThreads / width);
   const dim3 grid(ceil_div<unsigned>(problem.input.count, threads.y), ceil_div(chunks, width));
   return launch_kernel<quantize_rows>(params, {grid, threads}, device, launch.stream);
 }

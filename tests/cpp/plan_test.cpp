@@ -96,8 +96,8 @@ void check(const PrefillTiling& tiling, const PlanRequest& request, const Device
   ASSERT_TRUE(tiling.clusters >= 1 && tiling.clusters <= schedule.tiles());
   if (tiling.splits > 1 || tile.k_groups() > 1) {
     ASSERT_EQ(tiling.clusters, schedule.tiles());
-    ASSERT_FALSE(tiling.paired);
   }
+  ASSERT_FALSE(tiling.paired && tiling.splits > 1);
   check_k_split(shape.k_blocks, tiling.splits, tile.k_groups());
 
   std::vector<TileOrigin> origins;

@@ -87,11 +87,14 @@ TEST_F(Variants, EveryPrefillTileMatchesFloat64) {
       const PrefillTile tile = kPrefillTiles[variant];
       for (const int splits : {1, 2, 3, 8}) {
         if (!PrefillLayout(tile).holds_sums(tile, splits)) continue;
-        PrefillTiling tiling{.variant = variant, .splits = splits, .prefetch_lines = 256, .band = 2};
+        PrefillTiling tiling{.variant = variant, .splits = splits, .prefetch_bytes = 32768, .band = 2};
         tiling.clusters =
             PrefillSchedule(tiling, extents.tokens, extents.channels, extents.n_offset).tiles();
         operands.check(tiling);
       }
+      PrefillTiling pairs{.variant = variant, .paired = true};
+      pairs.clusters = PrefillSchedule(pairs, extents.tokens, extents.channels, extents.n_offset).tiles();
+      operands.check(pairs);
       if (tile.k_groups() > 1) continue;
       // With a single cluster, the ring carries on from tile to tile.
       for (const bool paired : {false, true}) {

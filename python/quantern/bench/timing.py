@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_MEBIBYTE = 1 << 20
+_ROTATED_BYTES = 256 << 20
 _REPEATS = 9
+# Lets the clocks recover from the power that the work before drew.
+_REST_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,7 @@ def _once_on_cpu(contender: Contender) -> float:
 
 
 def _copies_and_calls(weight_bytes: int, tokens: int) -> tuple[int, int]:
-    # Loads marked evict-first leave other lines in L2 for long, so decode needs more to flush it.
-    rotated_bytes = (1024 if tokens <= 128 else 256) * _MEBIBYTE
-    copies = min(max(-(-rotated_bytes // weight_bytes), 2), 128)
+    copies = min(max(-(-_ROTATED_BYTES // weight_bytes), 2), 128)
     if tokens >= 1024:  # A short burst, which the power limit does not slow.
         return min(copies, 6), min(max(copies, 4), 6)
     return copies, copies * -(-24 // copies)
@@ -49,6 +49,7 @@ def _on_gpu(contender: Contender, tokens: int) -> float:
         for call in range(calls):
             contender.run(*rotation[call % copies])
 
+    time.sleep(_REST_SECONDS)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     milliseconds = []
     for _ in range(_REPEATS):

@@ -85,7 +85,11 @@ __global__ void __maxnreg__(decode_registers(kColumns))
     return await_inputs();
   }
   const DecodeWork work(params);
-  params.prefetch.start(work.origin.channel, work.first_block);
+  const int from_end = blockDim.x - 1 - threadIdx.x;
+  WeightPrefetch::Loads prefetch;
+  if (from_end < WeightPrefetch::kThreads) {
+    prefetch = params.prefetch.start(work.origin.channel, work.first_block, from_end);
+  }
 
   const int math_warps = unsigned(params.math_threads) / kWarpSize;
   const int warps = blockDim.x / kWarpSize;
@@ -98,10 +102,16 @@ __global__ void __maxnreg__(decode_registers(kColumns))
   __syncthreads();
 
   if (warp < math_warps) return compute_decode_tile<kColumns, kQuantizes>(params, work, warp);
-  if (!cute::elect_one_sync()) return;
-  const int loader = warp - math_warps;
-  if (loader < params.tiling.k_groups) return stream_weights(params, work, loader);
-  if constexpr (!kQuantizes) stream_tokens(params, work);
+  if (cute::elect_one_sync()) {
+    const int loader = warp - math_warps;
+    if (loader < params.tiling.k_groups) {
+      stream_weights(params, work, loader);
+    } else if constexpr (!kQuantizes) {
+      stream_tokens(params, work);
+    }
+  }
+  __syncwarp();
+  WeightPrefetch::finish(prefetch);
 }
 
 }  // namespace quantern

@@ -33,46 +33,66 @@ __device__ __forceinline__ void load_codes(const OperandMap& operand, int row, i
 
 /// Loads one block to the same place in each CTA of the cluster that has a bit in `ranks`.
 __device__ __forceinline__ void multicast_codes(const OperandMap& operand, int row, int block,
-                                                uint16_t ranks, SharedAddress target,
+                                                uint16_t ranks, CacheHint hint, SharedAddress target,
                                                 uint64_t* barrier) {
   cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&operand.map, barrier, ranks,
-                                         uint64_t(CacheHint::EVICT_NORMAL), shared_at(target),
+                                         uint64_t(hint), shared_at(target),
                                          block * kBlock - operand.k_offset, row, 0);
 }
 
-/// Has DRAM start on a tile's first weights within a few instructions of the launch. TMA gets there
-/// some 0.6 µs later, after barriers are set up and its tensor map is fetched.
+/// Has DRAM start on a tile's first weights within a few instructions of the launch. Its loader gets
+/// there some 0.6 µs later, after barriers are set up and the tensor map is fetched.
 class WeightPrefetch {
  public:
-  /// Takes at most `lines` cache lines of a tile, one for each thread.
-  WeightPrefetch(const Rows& weights, int tile_rows, int lines)
+  static constexpr int kThreads = 2 * kWarpSize;
+
+  /// A thread's loads, which it hands to `finish` when it has nothing else to do.
+  struct Loads {
+    uint32_t words[2] = {};
+  };
+
+  WeightPrefetch(const Rows& weights, int tile_rows, int bytes, CacheHint hint)
       : codes_(static_cast<const uint8_t*>(weights.data)),
         row_stride_(weights.strides[0]),
+        hint_(hint),
         rows_(weights.count),
         width_(weights.width),
-        shift_(std::bit_width(unsigned(lines / tile_rows / 2))),
-        threads_(std::min(tile_rows << shift_, lines)) {}
+        shift_(std::bit_width(unsigned(bytes / kTouchBytes / tile_rows / 2))),
+        touches_(std::min(tile_rows << shift_, bytes / kTouchBytes)) {}
 
-  __device__ void start(int first_row, int first_block) const {
-    const unsigned row = first_row + (threadIdx.x >> shift_);
-    const int column = (first_block + (threadIdx.x & ((1 << shift_) - 1))) * kBlock;
-    if (threadIdx.x < threads_ && row < rows_ && column < width_) {
-      prefetch_to_l2(codes_ + row * row_stride_ + column);
+  __device__ Loads start(int first_row, int first_block, int thread) const {
+    Loads loads;
+    int touch = thread;
+#pragma unroll
+    for (uint32_t& word : loads.words) {
+      const unsigned row = first_row + (touch >> shift_);
+      const int column = first_block * kBlock + (touch & ((1 << shift_) - 1)) * kTouchBytes;
+      if (touch < touches_ && row < rows_ && column < width_) {
+        word = touch_256_bytes(codes_ + row * row_stride_ + column, uint64_t(hint_));
+      }
+      touch += kThreads;
     }
+    return loads;
   }
 
+  __device__ static void finish(Loads loads) { consume(loads.words[0] | loads.words[1]); }
+
  private:
+  static constexpr int kTouchBytes = 256;
+
   const uint8_t* codes_;
   int64_t row_stride_;
+  CacheHint hint_;
   int rows_;
   int width_;
-  int shift_;  ///< log2 of the lines in each row.
-  int threads_;
+  int shift_;  ///< log2 of the touches in each row.
+  int touches_;
 };
 
-/// Weights that only one tile reads should not push anything else out of L2.
-inline CacheHint weight_cache_hint(int tokens, int tile_tokens) {
-  return tokens <= tile_tokens ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+/// Weights that are read once should push nothing else out of L2, such as activations, or the
+/// parameters and scales of the next launches.
+inline CacheHint weight_cache_hint(int tokens) {
+  return tokens <= kFewTokens ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 }
 
 /// Starts copying one scale, or zero unless `exists`.

@@ -5,7 +5,7 @@
 //
 // Warps, in order:
 //   two math warpgroups  share the tile (see PrefillTile); one promotes while the other multiplies
-//   four loaders         weights, weight scales, tokens, token scales
+//   four loaders         weights, tokens, weight scales, token scales
 // Only weights and their scales are read ahead of the previous kernel, and only where Overlap allows.
 // PrefillLayout maps shared memory, and ring.cuh gives the barrier protocol.
 #pragma once
@@ -55,7 +55,11 @@ class PrefillKernel {
     if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params_.weight_map.map);
     if (threadIdx.x == kWarpSize) cute::prefetch_tma_descriptor(&params_.token_map.map);
     await_weights(params_.overlap);
-    params_.prefetch.start(origin(blockIdx.y).channel, first_block_);
+    const int from_end = kPrefillThreads - 1 - threadIdx.x;
+    WeightPrefetch::Loads prefetch;
+    if (from_end < WeightPrefetch::kThreads) {
+      prefetch = params_.prefetch.start(origin(blockIdx.y).channel, first_block_, from_end);
+    }
     const int warp = warp_index();
     // A stage is filled by two threads that start TMA, and two whole warps that copy scales.
     make_ring().initialize(2 + 2 * kWarpSize, (params_.paired ? 2 : 1) * kPrefillMathWarps / kKGroups, warp,
@@ -74,8 +78,9 @@ class PrefillKernel {
       const int loader = warp - kPrefillMathWarps;
       if (loader == 0) return load_weights();
       if (loader == 1) return load_tokens();
-      if (loader == 2) return load_weight_scales();
-      load_token_scales();
+      if (loader == 2) load_weight_scales();
+      if (loader == 3) load_token_scales();
+      WeightPrefetch::finish(prefetch);
     }
   }
 
@@ -128,7 +133,7 @@ class PrefillKernel {
       fill(ring, [&](int block) {
         ring.expect(kWeightBytes);
         if (params_.paired) {
-          multicast_codes(params_.weight_map, row, block, 0b11, ring.codes() + box_row * kBlock,
+          multicast_codes(params_.weight_map, row, block, 0b11, params_.weight_hint, ring.codes() + box_row * kBlock,
                           ring.full_barrier());
         } else {
           load_codes(params_.weight_map, row, block, 1, params_.weight_hint, ring.codes(),
