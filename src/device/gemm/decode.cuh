@@ -85,19 +85,21 @@ __global__ void __maxnreg__(decode_registers(kColumns))
     return await_inputs();
   }
   const DecodeWork work(params);
-  const int from_end = blockDim.x - 1 - threadIdx.x;
-  WeightPrefetch::Loads prefetch;
-  if (from_end < WeightPrefetch::kThreads) {
-    prefetch = params.prefetch.start(work.origin.channel, work.first_block, from_end);
-  }
-
   const int math_warps = unsigned(params.math_threads) / kWarpSize;
-  const int warps = blockDim.x / kWarpSize;
   const int warp = warp_index();
-  Ring(params.layout.weights).initialize(1, 4 * params.tiling.channel_groups(), warp, warps);
-  if constexpr (!kQuantizes) {
-    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params.token_map.map);
-    Ring(params.layout.tokens).initialize(1, math_warps, warps - 1 - warp, warps);
+  const int warps = blockDim.x / kWarpSize;
+
+  // Setting up a barrier waits for the warp's loads, so the last two warps only prefetch.
+  WeightPrefetch::Loads prefetch;
+  if (warp >= warps - WeightPrefetch::kWarps) {
+    prefetch = params.prefetch.start(work.origin.channel, work.first_block);
+  } else {
+    const int helpers = warps - WeightPrefetch::kWarps;
+    Ring(params.layout.weights).initialize(1, 4 * params.tiling.channel_groups(), warp, helpers);
+    if constexpr (!kQuantizes) {
+      if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params.token_map.map);
+      Ring(params.layout.tokens).initialize(1, math_warps, helpers - 1 - warp, helpers);
+    }
   }
   __syncthreads();
 

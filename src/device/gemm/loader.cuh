@@ -44,7 +44,7 @@ __device__ __forceinline__ void multicast_codes(const OperandMap& operand, int r
 /// there some 0.6 µs later, after barriers are set up and the tensor map is fetched.
 class WeightPrefetch {
  public:
-  static constexpr int kThreads = 2 * kWarpSize;
+  static constexpr int kWarps = 2;
 
   /// A thread's loads, which it hands to `finish` when it has nothing else to do.
   struct Loads {
@@ -60,9 +60,10 @@ class WeightPrefetch {
         shift_(std::bit_width(unsigned(bytes / kTouchBytes / tile_rows / 2))),
         touches_(std::min(tile_rows << shift_, bytes / kTouchBytes)) {}
 
-  __device__ Loads start(int first_row, int first_block, int thread) const {
+  /// kWarps consecutive warps call this.
+  __device__ Loads start(int first_row, int first_block) const {
     Loads loads;
-    int touch = thread;
+    int touch = threadIdx.x % (kWarps * kWarpSize);
 #pragma unroll
     for (uint32_t& word : loads.words) {
       const unsigned row = first_row + (touch >> shift_);
@@ -70,7 +71,7 @@ class WeightPrefetch {
       if (touch < touches_ && row < rows_ && column < width_) {
         word = touch_256_bytes(codes_ + row * row_stride_ + column, uint64_t(hint_));
       }
-      touch += kThreads;
+      touch += kWarps * kWarpSize;
     }
     return loads;
   }

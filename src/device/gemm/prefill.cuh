@@ -55,15 +55,17 @@ class PrefillKernel {
     if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params_.weight_map.map);
     if (threadIdx.x == kWarpSize) cute::prefetch_tma_descriptor(&params_.token_map.map);
     await_weights(params_.overlap);
-    const int from_end = kPrefillThreads - 1 - threadIdx.x;
-    WeightPrefetch::Loads prefetch;
-    if (from_end < WeightPrefetch::kThreads) {
-      prefetch = params_.prefetch.start(origin(blockIdx.y).channel, first_block_, from_end);
-    }
     const int warp = warp_index();
-    // A stage is filled by two threads that start TMA, and two whole warps that copy scales.
-    make_ring().initialize(2 + 2 * kWarpSize, (params_.paired ? 2 : 1) * kPrefillMathWarps / kKGroups, warp,
-                           kPrefillThreads / kWarpSize);
+    // Setting up a barrier waits for the warp's loads, and so does giving registers away.
+    constexpr int kHelpers = kPrefillThreads / kWarpSize - WeightPrefetch::kWarps;
+    WeightPrefetch::Loads prefetch;
+    if (warp < kHelpers) {
+      // A stage is filled by two threads that start TMA, and two whole warps that copy scales.
+      const int readers = (params_.paired ? 2 : 1) * kPrefillMathWarps / kKGroups;
+      make_ring().initialize(2 + 2 * kWarpSize, readers, warp, kHelpers);
+    } else if constexpr (!kTradesRegisters) {
+      prefetch = params_.prefetch.start(origin(blockIdx.y).channel, first_block_);
+    }
     __syncthreads();
     if (params_.paired) {
       cute::cluster_arrive_relaxed();
