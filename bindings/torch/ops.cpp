@@ -76,8 +76,9 @@ std::tuple<Tensor, Tensor> quantize_block_op(const Tensor& weight, int64_t flags
   const TensorView input = input_view("weight", weight);
   const int64_t width = input.shape[input.rank - 1];
   TensorView codes = rows_like(input, width, DType::kFloat8E4M3);
-  TensorView scales = contiguous_view(
-      nullptr, DType::kFloat32, {groups_of(input.shape[0], 128), groups_of(width, 128)}, input.device);
+  TensorView scales =
+      contiguous_view(nullptr, DType::kFloat32,
+                      {groups_of(input.shape[0], 128), groups_of(width, 128)}, input.device);
   std::tuple outputs{allocate(codes), allocate(scales)};
   const DeviceScope scope(input.device);
   raise_on_failure(
@@ -87,8 +88,8 @@ std::tuple<Tensor, Tensor> quantize_block_op(const Tensor& weight, int64_t flags
 
 // ------------------------------------------------------------------------------------- block FP8
 
-BlockFp8Weight weight_of(const Tensor& codes, const Tensor& scales, const std::optional<Tensor>& bias,
-                         int64_t n_offset, int64_t k_offset) {
+BlockFp8Weight weight_of(const Tensor& codes, const Tensor& scales,
+                         const std::optional<Tensor>& bias, int64_t n_offset, int64_t k_offset) {
   return {input_view("weight", codes), input_view("weight_scale", scales),
           bias ? std::optional(input_view("bias", *bias)) : std::nullopt, n_offset, k_offset};
 }

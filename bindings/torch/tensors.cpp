@@ -52,7 +52,8 @@ CUstream_st* current_stream(Device device) {
   using GetStream = AOTITorchError(int32_t, void**);
   static auto* const get_stream = reinterpret_cast<GetStream*>(dlsym(
       dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
-  if (get_stream == nullptr) throw std::runtime_error("Quantern needs a CUDA build of torch for GPU tensors");
+  if (get_stream == nullptr)
+    throw std::runtime_error("Quantern needs a CUDA build of torch for GPU tensors");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(get_stream(device.cuda_index, &stream));
   return static_cast<CUstream_st*>(stream);
@@ -79,10 +80,11 @@ TensorView output_view(const char* name, const Tensor& tensor) {
 Tensor allocate(TensorView& view) {
   const bool cuda = view.device.is_cuda();
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      view.rank, view.shape.data(), view.strides.data(), torch_dtypes()[static_cast<int>(view.dtype)],
-      cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), view.device.cuda_index,
-      &handle));
+  TORCH_ERROR_CODE_CHECK(
+      aoti_torch_empty_strided(view.rank, view.shape.data(), view.strides.data(),
+                               torch_dtypes()[static_cast<int>(view.dtype)],
+                               cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+                               view.device.cuda_index, &handle));
   Tensor tensor(handle);
   view.data = tensor.mutable_data_ptr();
   return tensor;

@@ -56,7 +56,8 @@ Status workspace_size(const BlockFp8Linear& call, int64_t& bytes);
 Status run(const BlockFp8Gemm& call, Workspace workspace = {});
 Status run(const BlockFp8Linear& call, Workspace workspace = {});
 
-/// These call `allocate` with the size of the workspace, after the checks and only if one is needed.
+/// These call `allocate` with the size of the workspace, after the checks and only if one is
+/// needed.
 using WorkspaceAllocator = std::function<Workspace(int64_t bytes)>;
 Status run(const BlockFp8Gemm& call, const WorkspaceAllocator& allocate);
 Status run(const BlockFp8Linear& call, const WorkspaceAllocator& allocate);

@@ -5,6 +5,7 @@ The constants and shapes here mirror bindings/torch/ops.cpp.
 
 import math
 from importlib import resources
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def _quantize_group(
     if scale_layout == SCALE_LAYOUTS["row"]:
         return codes, _rows_like(x, groups, torch.float32)
     column = _rows_like(x, 1, torch.float32)
-    rows = math.prod(torch.sym_max(extent, 1) for extent in column.shape)
+    rows = math.prod(cast(int, torch.sym_max(extent, 1)) for extent in column.shape)
     pitch = 4 * ceil_div(rows, 4) if scale_layout == SCALE_LAYOUTS["column_padded"] else rows
     return codes, column.new_empty_strided((*x.shape[:-1], groups), (*column.stride()[:-1], pitch))
 

@@ -18,13 +18,18 @@ _CHART_TYPES = (".svg", ".png", ".pdf")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="quantern", description="Try and time Quantern's kernels.")
+    parser = argparse.ArgumentParser(
+        prog="quantern", description="Try and time Quantern's kernels."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="run a block-FP8 layer beside torch's BF16 one")
     bench = commands.add_parser("bench", help="time ops beside their peers")
     bench.add_argument("families", nargs="*", metavar="FAMILY", help=" or ".join(FAMILIES))
     bench.add_argument(
-        "--shapes", nargs="+", metavar="MxNxK", help="tokens x outputs x inputs, such as 1x4096x4096"
+        "--shapes",
+        nargs="+",
+        metavar="MxNxK",
+        help="tokens x outputs x inputs, such as 1x4096x4096",
     )
     bench.add_argument("--csv", type=Path, metavar="FILE", help="write the results here")
     bench.add_argument("--chart", type=Path, metavar="FILE", help=", ".join(_CHART_TYPES))

@@ -43,4 +43,6 @@ def run_demo(device: torch.device, console: Console) -> None:
             figures = (f"{figure:,.1f}" for figure in (*_time(quantized, x), *_time(plain, x)))
             table.add_row(name, f"{channels} x {features}", str(tokens), f"{error:.3f}", *figures)
     console.print(table)
-    console.print("The error is the relative L2 distance from the BF16 layer: what FP8 itself costs.")
+    console.print(
+        "The error is the relative L2 distance from the BF16 layer: what FP8 itself costs."
+    )

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gemm/tiling.h"
+#include "numerics/common.h"
 
 namespace quantern {
 

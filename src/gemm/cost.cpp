@@ -52,7 +52,9 @@ double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
 
   double total = kLaunchAndStore +
                  soft_maximum(kFirstByteLatency + streaming, quantizing + waves * steps * kStep);
-  if (!tiling.quantizes) total += groups * kLoadGroup + std::max(tiling.warpgroups() - 2, 0) * kWarpgroupSharingTokenRing;
+  if (!tiling.quantizes)
+    total +=
+        groups * kLoadGroup + std::max(tiling.warpgroups() - 2, 0) * kWarpgroupSharingTokenRing;
   if (tiling.variant().columns == kMaxDecodeColumns) total += kWidestVariant;
   if (tiling.splits > 1) {
     total += kCluster + kClusterCta * tiling.splits +
@@ -78,7 +80,8 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
   constexpr double kExchangeKilobyte = 0.037;
 
   const PrefillTile tile = tiling.tile();
-  const double tiles = PrefillSchedule(tiling, shape.tokens, shape.channels, shape.n_offset).tiles();
+  const double tiles =
+      PrefillSchedule(tiling, shape.tokens, shape.channels, shape.n_offset).tiles();
   const double waves = std::ceil(tiles / device.resident_clusters[tiling.splits]);
   // Shared memory moves a 128-byte row a cycle: TMA writes each once, and each wgmma reads its own.
   const int loaded_rows = std::min(tile.tokens, shape.tokens) + tile.channels;
@@ -94,7 +97,8 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
 
   double total = kLaunch + kQuantizerKernel - overlapped +
                  soft_maximum(kFirstByteLatency + streaming, overlapped + math, l2) +
-                 waves * tile.tokens * tile.channels * kStoreOutput * (tile.store_rounds > 1 ? kRoundsSlowdown : 1.0);
+                 waves * tile.tokens * tile.channels * kStoreOutput *
+                     (tile.store_rounds > 1 ? kRoundsSlowdown : 1.0);
   if (tiling.splits > 1) {
     total += kClusterCta * tiling.splits +
              kExchangeKilobyte * exchanged_kilobytes(tile.tokens, tile.channels, tiling.splits);

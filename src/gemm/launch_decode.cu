@@ -21,34 +21,34 @@ Status launch_block_gemm(const GemmProblem& problem, const DecodeTiling& tiling,
   const int k_blocks = problem.weight_scales.blocks;
   const DecodeLayout layout(tiling, k_blocks);
   const CacheHint hint = weight_cache_hint(problem.out.tokens);
-  DecodeParams params{
-      .overlap = launch.overlap,
-      .schedule = {tiling, problem.out.tokens, problem.out.channels},
-      .k_split = {ceil_div(k_blocks, tiling.blocks_per_step()), tiling.splits},
-      .blocks_per_step = tiling.blocks_per_step(),
-      .math_threads = tiling.warpgroups() * kWarpgroupSize,
-      .prefetch = {problem.weights, tiling.channels, tiling.prefetch_bytes, hint},
-      .tiling = tiling,
-      .layout = layout,
-      .weight_hint = hint,
-      .n_offset = problem.n_offset,
-      .power_of_two_scales = problem.power_of_two_scales,
-      .weight_scales = problem.weight_scales,
-      .token_scales = problem.token_scales,
-      .by_channels = Divisor(tiling.channels),
-      .by_channel_groups = Divisor(tiling.channel_groups()),
-      .by_splits = Divisor(tiling.splits),
-      .out = problem.out,
-      .x = problem.tokens};
+  DecodeParams params{.overlap = launch.overlap,
+                      .schedule = {tiling, problem.out.tokens, problem.out.channels},
+                      .k_split = {ceil_div(k_blocks, tiling.blocks_per_step()), tiling.splits},
+                      .blocks_per_step = tiling.blocks_per_step(),
+                      .math_threads = tiling.warpgroups() * kWarpgroupSize,
+                      .prefetch = {problem.weights, tiling.channels, tiling.prefetch_bytes, hint},
+                      .tiling = tiling,
+                      .layout = layout,
+                      .weight_hint = hint,
+                      .n_offset = problem.n_offset,
+                      .power_of_two_scales = problem.power_of_two_scales,
+                      .weight_scales = problem.weight_scales,
+                      .token_scales = problem.token_scales,
+                      .by_channels = Divisor(tiling.channels),
+                      .by_channel_groups = Divisor(tiling.channel_groups()),
+                      .by_splits = Divisor(tiling.splits),
+                      .out = problem.out,
+                      .x = problem.tokens};
   QUANTERN_TRY(encode_operand_map(problem.weights, tiling.channels, tiling.stacked_blocks,
                                   problem.k_offset, params.weight_map));
   if (!tiling.quantizes) {
     QUANTERN_TRY(encode_operand_map(problem.tokens, tiling.tokens, tiling.blocks_per_step(),
                                     problem.k_offset, params.token_map));
   }
-  const auto variant = std::ranges::find(kDecodeVariants, tiling.variant()) - kDecodeVariants.begin();
-  const LaunchShape shape{dim3(tiling.splits, tiling.clusters), dim3(tiling.threads()), tiling.splits,
-                          tiling.shared_bytes};
+  const auto variant =
+      std::ranges::find(kDecodeVariants, tiling.variant()) - kDecodeVariants.begin();
+  const LaunchShape shape{dim3(tiling.splits, tiling.clusters), dim3(tiling.threads()),
+                          tiling.splits, tiling.shared_bytes};
   return kLaunchers[variant](params, shape, device, launch.stream);
 }
 

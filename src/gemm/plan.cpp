@@ -75,8 +75,9 @@ void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, in
                       .splits = splits};
   if (!request.batch_invariant) {
     const int columns = tiling.tokens < 8 ? 8 : kMaxDecodeColumns;
-    tiling.stacked_blocks = std::clamp(static_cast<int>(std::bit_floor<unsigned>(kMmaRows / channels)),
-                                       1, columns / tiling.tokens);
+    tiling.stacked_blocks =
+        std::clamp(static_cast<int>(std::bit_floor<unsigned>(kMmaRows / channels)), 1,
+                   columns / tiling.tokens);
     tiling.k_groups = 2 * tiling.channel_groups() <= kMaxDecodeWarpgroups ? 2 : 1;
   }
   if (ceil_div(shape.k_blocks, tiling.blocks_per_step()) < splits ||
@@ -84,7 +85,8 @@ void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, in
     return;
   }
   // A call that brings codes gets the order of sums that is best for one that quantizes.
-  const auto streamed = with_rings(with_streamed_tokens(tiling), shape.k_blocks, slot_bytes(device, 1));
+  const auto streamed =
+      with_rings(with_streamed_tokens(tiling), shape.k_blocks, slot_bytes(device, 1));
   if (!streamed) return;
   choice.offer(*streamed);
   tiling.quantizes = true;
@@ -112,7 +114,7 @@ void offer_decode_tiles(const PlanRequest& request, const DeviceFacts& device, C
 /// a shorter queue is worth: a quantizer's end, above all, waits for a round trip through it.
 int window_kilobytes(const DecodeTiling& tiling, Overlap overlap, bool shares_sm) {
   if (shares_sm) return overlap.early_weights && !tiling.quantizes ? 16 : 32;
-  return overlap.early_weights && !tiling.quantizes ? 44 : 56;
+  return tiling.quantizes ? 56 : 48;
 }
 
 /// Fills in all that changes no result.
@@ -128,14 +130,17 @@ DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const De
   const bool preloads_all = request.overlap.early_weights && request.overlap.early_successor &&
                             cta_bytes <= 96 * kKilobyte;
   const bool shares = preloads_all || tiles > device.resident_clusters[tiling.splits];
-  const auto shared = shares ? with_rings(tiling, shape.k_blocks, slot_bytes(device, 2)) : std::nullopt;
+  const auto shared =
+      shares ? with_rings(tiling, shape.k_blocks, slot_bytes(device, 2)) : std::nullopt;
   const int slot = slot_bytes(device, shared ? 2 : 1);
   tiling = shared ? *shared : with_rings(tiling, shape.k_blocks, slot).value_or(tiling);
   tiling.shared_bytes = slot;
   tiling.clusters = std::max(tiles, device.resident_clusters[tiling.splits]);
 
-  const int window_bytes = window_kilobytes(tiling, request.overlap, shared.has_value()) * kKilobyte;
-  tiling.window_steps = std::clamp((window_bytes + step_bytes / 2) / step_bytes, 1, tiling.weight_steps);
+  const int window_bytes =
+      window_kilobytes(tiling, request.overlap, shared.has_value()) * kKilobyte;
+  tiling.window_steps =
+      std::clamp((window_bytes + step_bytes / 2) / step_bytes, 1, tiling.weight_steps);
   if (!(shared && preloads_all)) {
     tiling.prefetch_bytes = static_cast<int>(std::min(cta_bytes / 2, kPrefetchBytes));
   }
@@ -164,21 +169,24 @@ void offer_prefill_tiles(const PlanRequest& request, const DeviceFacts& device, 
   }
 }
 
-PrefillTiling completed(PrefillTiling tiling, const PlanRequest& request, const DeviceFacts& device) {
+PrefillTiling completed(PrefillTiling tiling, const PlanRequest& request,
+                        const DeviceFacts& device) {
   constexpr int kBandTokens = 2048;
   const GemmShape& shape = request.shape;
   const PrefillTile tile = tiling.tile();
   const int token_tiles = ceil_div(shape.tokens, tile.tokens);
   // Multicast pays where power is the limit. It also keeps two tiles with the same weights on
   // neighbouring SMs when they start one by one, as the previous kernel's CTAs exit.
-  const bool chained_pair = request.overlap.early_weights && shape.tokens <= kFewTokens && token_tiles % 2 == 0;
+  const bool chained_pair =
+      request.overlap.early_weights && shape.tokens <= kFewTokens && token_tiles % 2 == 0;
   tiling.paired = tiling.splits == 1 && device.resident_clusters[2] * 2 == device.sm_count &&
                   (chained_pair || (tile.k_groups() == 1 && shape.tokens >= kBandTokens));
   if (tiling.paired && token_tiles % 2 == 1) {
     // The idle half of the last pair must not cost a wave.
     const int64_t columns = ceil_div(shape.channels, tile.channels);
     const int64_t sms = device.sm_count;
-    tiling.paired = ceil_div(columns * (token_tiles + 1), sms) == ceil_div(columns * token_tiles, sms);
+    tiling.paired =
+        ceil_div(columns * (token_tiles + 1), sms) == ceil_div(columns * token_tiles, sms);
   }
   const int row_tokens = tile.tokens * (tiling.paired ? 2 : 1);
   tiling.band = ceil_div(std::min(shape.tokens, kBandTokens), row_tokens);
@@ -199,8 +207,9 @@ GemmPlan plan_gemm(const PlanRequest& request, const DeviceFacts& device) {
   if (request.shape.tokens > kMaxQuantizedTokens || !choice.plan()) {
     offer_prefill_tiles(request, device, choice);
   }
-  return std::visit([&](const auto& tiling) { return GemmPlan(completed(tiling, request, device)); },
-                    *choice.plan());
+  return std::visit(
+      [&](const auto& tiling) { return GemmPlan(completed(tiling, request, device)); },
+      *choice.plan());
 }
 
 }  // namespace quantern

@@ -6,8 +6,8 @@
 namespace quantern {
 
 struct GemmOutput {
-  Matrix<uint16_t> values;        ///< [tokens, channels]
-  Matrix<const uint16_t> bias;    ///< One row; null data if there is none.
+  Matrix<uint16_t> values;      ///< [tokens, channels]
+  Matrix<const uint16_t> bias;  ///< One row; null data if there is none.
   DType dtype = DType::kBFloat16;
   int tokens = 0;
   int channels = 0;

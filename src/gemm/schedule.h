@@ -18,7 +18,9 @@ class KSplit {
  public:
   constexpr KSplit(int steps, int splits) : share_(steps / splits), extra_(steps % splits) {}
 
-  [[nodiscard]] constexpr int first(int rank) const { return rank * share_ + std::min(rank, extra_); }
+  [[nodiscard]] constexpr int first(int rank) const {
+    return rank * share_ + std::min(rank, extra_);
+  }
   [[nodiscard]] constexpr int count(int rank) const { return share_ + (rank < extra_ ? 1 : 0); }
 
  private:
@@ -79,7 +81,8 @@ class PrefillSchedule {
     const bool last = band == last_band_;
     const int column = last ? by_last_height_.divide(in_band) : by_band_.divide(in_band);
     const int row = band * band_ + in_band - column * (last ? last_height_ : band_);
-    return {row * row_tokens_ + index_in_pair * (row_tokens_ >> 1), column * tile_channels_ - lead_};
+    return {row * row_tokens_ + index_in_pair * (row_tokens_ >> 1),
+            column * tile_channels_ - lead_};
   }
 
  private:

@@ -9,7 +9,6 @@
 
 namespace quantern {
 
-inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kMmaRows = 64;   ///< wgmma's fixed side.
 inline constexpr int kWarpRows = 16;  ///< Those of its rows that one warp holds.
@@ -66,11 +65,10 @@ inline constexpr int kMaxDecodeWarpgroups = 4;
 inline constexpr int kMaxQuantizedTokens = 16;
 
 /// Capped so that the next kernel's CTA finds room on the SM.
-constexpr int decode_registers(int columns) {
-  return columns == 32 ? 80 : 72;
-}
+constexpr int decode_registers(int columns) { return columns == 32 ? 80 : 72; }
 
-/// A CTA computes `channels` x `tokens` outputs over 1/`splits` of K, in steps of blocks_per_step().
+/// A CTA computes `channels` x `tokens` outputs over 1/`splits` of K, in steps of
+/// blocks_per_step().
 struct DecodeTiling {
   int channels = 0;  ///< A multiple of 8. Each 64 take a warpgroup.
   int tokens = 0;    ///< A power of two; below 8 only where stacked_blocks x tokens is at most 8.
@@ -82,10 +80,10 @@ struct DecodeTiling {
 
   // The rest changes no result.
   bool quantizes = false;  ///< The kernel reads 16-bit tokens and keeps their codes resident.
-  int weight_steps = 0;    ///< The depth of the weight ring, which has a stage per step and K group.
-  int token_steps = 0;     ///< The depth of the token ring, which has a stage per step.
-  /// Steps of weights in flight. Requests beyond what keeps DRAM busy only queue up, in front of the
-  /// latency-bound accesses of this kernel and of the previous one.
+  int weight_steps = 0;  ///< The depth of the weight ring, which has a stage per step and K group.
+  int token_steps = 0;   ///< The depth of the token ring, which has a stage per step.
+  /// Steps of weights in flight. Requests beyond what keeps DRAM busy only queue up, in front of
+  /// the latency-bound accesses of this kernel and of the previous one.
   int window_steps = 0;
   int prefetch_bytes = 0;
   /// Overlapping kernels spread evenly over the SMs only if each takes a slot on every one. So CTAs
@@ -178,9 +176,14 @@ struct PrefillTile {
 
   [[nodiscard]] constexpr int k_groups() const { return 2 * kMmaRows / tokens; }
   /// wgmma's width: a tile's totals and one wgmma's sums must fit a thread's registers.
-  [[nodiscard]] constexpr int mma_columns() const { return channels > 192 ? channels / 2 : channels; }
-  /// Tiles start at multiples of this within a weight block, so such runs of channels share a scale.
-  [[nodiscard]] constexpr int scale_run() const { return (channels | kBlock) & -(channels | kBlock); }
+  [[nodiscard]] constexpr int mma_columns() const {
+    return channels > 192 ? channels / 2 : channels;
+  }
+  /// Tiles start at multiples of this within a weight block, so such runs of channels share a
+  /// scale.
+  [[nodiscard]] constexpr int scale_run() const {
+    return (channels | kBlock) & -(channels | kBlock);
+  }
   /// TMA stores boxes of kWarpRows x store_columns().
   [[nodiscard]] constexpr int store_columns() const { return std::min(scale_run(), 64); }
   /// Wide tiles take all of an SM's registers, and move them from the loaders to the math warps.
@@ -193,10 +196,23 @@ struct PrefillTile {
 
 /// As many stages as fit; an even number where the warpgroups take turns.
 inline constexpr std::array<PrefillTile, 17> kPrefillTiles{{
-    {64, 16, 20}, {64, 32, 16}, {64, 48, 14}, {64, 64, 12}, {64, 80, 10},
-    {64, 96, 10}, {64, 128, 8}, {64, 160, 6}, {64, 192, 6},
-    {128, 64, 8}, {128, 96, 6}, {128, 112, 6}, {128, 128, 5},
-    {128, 144, 5}, {128, 160, 5}, {128, 192, 4}, {128, 256, 4, 2},
+    {64, 16, 20},
+    {64, 32, 16},
+    {64, 48, 14},
+    {64, 64, 12},
+    {64, 80, 10},
+    {64, 96, 10},
+    {64, 128, 8},
+    {64, 160, 6},
+    {64, 192, 6},
+    {128, 64, 8},
+    {128, 96, 6},
+    {128, 112, 6},
+    {128, 128, 5},
+    {128, 144, 5},
+    {128, 160, 5},
+    {128, 192, 4},
+    {128, 256, 4, 2},
 }};
 
 struct PrefillLayout {
@@ -220,7 +236,8 @@ struct PrefillLayout {
     bytes = arena.size();
   }
 
-  /// Whether the ring holds the totals that a CTA gets from its other warpgroup and from other CTAs.
+  /// Whether the ring holds the totals that a CTA gets from its other warpgroup and from other
+  /// CTAs.
   [[nodiscard]] constexpr bool holds_sums(PrefillTile tile, int splits) const {
     const int warps = tile.tokens / kWarpRows;
     const int slots = (tile.k_groups() - 1) * warps + ceil_div(warps, splits) * (splits - 1);

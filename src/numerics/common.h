@@ -14,6 +14,7 @@ namespace quantern {
 
 /// The side of a weight's scale block, and the K step of every GEMM.
 inline constexpr int kBlock = 128;
+inline constexpr int kWarpSize = 32;
 
 template <class T>
 QUANTERN_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {

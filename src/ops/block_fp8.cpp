@@ -55,8 +55,9 @@ Status check_weight(const BlockFp8Weight& weight, GemmProblem& problem) {
                             " columns, expected a positive multiple of 16");
   }
   // A memory-mapped checkpoint may hold a weight at any address, so the CPU takes those.
-  QUANTERN_TRY(codes.check_layout(weight.codes.device.is_cuda() ? rows.vectorizable : rows.column_stride == 1,
- "rows must be dense, and 16-byte aligned on a GPU"));
+  QUANTERN_TRY(codes.check_layout(
+      weight.codes.device.is_cuda() ? rows.vectorizable : rows.column_stride == 1,
+      "rows must be dense, and 16-byte aligned on a GPU"));
   QUANTERN_TRY(scales.check({DType::kFloat32}));
   QUANTERN_TRY(scales.check_shape({ceil_div(problem.n_offset + rows.count, kBlock),
                                    ceil_div(problem.k_offset + rows.width, kBlock)}));
@@ -91,7 +92,8 @@ Status check_operands(const Argument& input, const BlockFp8Weight& weight, const
 }
 
 /// Planning takes up to several microseconds, and a model asks for the same few plans all the time.
-[[maybe_unused]] const GemmPlan& remembered_plan(const PlanRequest& request, Device device, const DeviceFacts& facts) {
+[[maybe_unused]] const GemmPlan& remembered_plan(const PlanRequest& request, Device device,
+                                                 const DeviceFacts& facts) {
   struct Entry {
     PlanRequest request;
     Device device;
@@ -116,8 +118,9 @@ void plan(Job& job, Device device, const GemmOptions& options, bool may_quantize
     if (device.is_cuda()) {
       const GemmShape shape{problem.out.tokens, problem.out.channels, problem.weight_scales.blocks,
                             problem.n_offset};
-      job.plan = remembered_plan({shape, options.batch_invariant, may_quantize, options.launch.overlap},
-device, device_facts(device));
+      job.plan =
+          remembered_plan({shape, options.batch_invariant, may_quantize, options.launch.overlap},
+                          device, device_facts(device));
     }
   }
   if (may_quantize) {
@@ -137,8 +140,11 @@ Status prepare(const BlockFp8Gemm& call, Job& job) {
   const Rows scale_rows = rows_of(call.a_scales);
   QUANTERN_TRY(scales.check_layout(scale_rows.evenly_spaced(), "rows must be evenly spaced"));
   job.problem.token_scales = scales_of(scale_rows);
-  QUANTERN_TRY(check_placement({a, scales, {"weight", &call.weight.codes},
-                                {"weight_scale", &call.weight.scales}, bias_of(call.weight)},
+  QUANTERN_TRY(check_placement({a,
+                                scales,
+                                {"weight", &call.weight.codes},
+                                {"weight_scale", &call.weight.scales},
+                                bias_of(call.weight)},
                                {{"out", &call.out}}));
   plan(job, call.a.device, call.options, false);
   return {};
@@ -149,8 +155,10 @@ Status prepare(const BlockFp8Linear& call, Job& job) {
   QUANTERN_TRY(x.check({DType::kBFloat16, DType::kFloat16}));
   QUANTERN_TRY((Argument{"out", &call.out}.check({call.x.dtype})));
   QUANTERN_TRY(check_operands(x, call.weight, call.out, job.problem));
-  QUANTERN_TRY(check_placement({x, {"weight", &call.weight.codes},
-                                {"weight_scale", &call.weight.scales}, bias_of(call.weight)},
+  QUANTERN_TRY(check_placement({x,
+                                {"weight", &call.weight.codes},
+                                {"weight_scale", &call.weight.scales},
+                                bias_of(call.weight)},
                                {{"out", &call.out}}));
   job.problem.power_of_two_scales = call.power_of_two_scales;
   plan(job, call.x.device, call.options, true);
@@ -170,16 +178,20 @@ Status check_workspace(const Call& call, const Workspace& workspace, int64_t nee
                             ", expected ", needed, " bytes aligned to 16");
   }
   const TensorView used = contiguous_view(workspace.data, DType::kUInt8, {needed});
-  return check_apart({"workspace", &used},
-                     {input_of(call), input_scales_of(call), {"weight", &call.weight.codes},
-                      {"weight_scale", &call.weight.scales}, bias_of(call.weight), {"out", &call.out}});
+  return check_apart({"workspace", &used}, {input_of(call),
+                                            input_scales_of(call),
+                                            {"weight", &call.weight.codes},
+                                            {"weight_scale", &call.weight.scales},
+                                            bias_of(call.weight),
+                                            {"out", &call.out}});
 }
 
 /// Fills the workspace, and points the problem at it.
 Status run_preparation(Job& job, uint8_t* workspace, const Launch& launch) {
   GemmProblem& problem = job.problem;
   const Rows input = problem.tokens;
-  problem.tokens = rows_of(contiguous_view(workspace, DType::kFloat8E4M3, {input.count, input.width}));
+  problem.tokens =
+      rows_of(contiguous_view(workspace, DType::kFloat8E4M3, {input.count, input.width}));
   if constexpr (kBuiltWithCuda) {
     if (job.preparation == Preparation::kPack) {
       return launch_pack_rows(input, workspace, job.device, launch);
@@ -221,7 +233,9 @@ Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
   if constexpr (kBuiltWithCuda) {
     if (job.device.is_cuda()) {
       return std::visit(
-          [&](const auto& tiling) { return launch_block_gemm(job.problem, tiling, job.device, launch); },
+          [&](const auto& tiling) {
+            return launch_block_gemm(job.problem, tiling, job.device, launch);
+          },
           job.plan);
     }
   }
@@ -231,13 +245,25 @@ Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
 
 }  // namespace
 
-Status workspace_size(const BlockFp8Gemm& call, int64_t& bytes) { return size_workspace(call, bytes); }
-Status workspace_size(const BlockFp8Linear& call, int64_t& bytes) { return size_workspace(call, bytes); }
+Status workspace_size(const BlockFp8Gemm& call, int64_t& bytes) {
+  return size_workspace(call, bytes);
+}
+Status workspace_size(const BlockFp8Linear& call, int64_t& bytes) {
+  return size_workspace(call, bytes);
+}
 
-Status run(const BlockFp8Gemm& call, const WorkspaceAllocator& allocate) { return run_call(call, allocate); }
-Status run(const BlockFp8Linear& call, const WorkspaceAllocator& allocate) { return run_call(call, allocate); }
+Status run(const BlockFp8Gemm& call, const WorkspaceAllocator& allocate) {
+  return run_call(call, allocate);
+}
+Status run(const BlockFp8Linear& call, const WorkspaceAllocator& allocate) {
+  return run_call(call, allocate);
+}
 
-Status run(const BlockFp8Gemm& call, Workspace workspace) { return run(call, [=](int64_t) { return workspace; }); }
-Status run(const BlockFp8Linear& call, Workspace workspace) { return run(call, [=](int64_t) { return workspace; }); }
+Status run(const BlockFp8Gemm& call, Workspace workspace) {
+  return run(call, [=](int64_t) { return workspace; });
+}
+Status run(const BlockFp8Linear& call, Workspace workspace) {
+  return run(call, [=](int64_t) { return workspace; });
+}
 
 }  // namespace quantern

@@ -1,5 +1,5 @@
-#include "quantize/backends.h"
 #include "quantern/quantize.h"
+#include "quantize/backends.h"
 #include "runtime/checks.h"
 
 namespace quantern {

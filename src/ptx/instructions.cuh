@@ -14,7 +14,9 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
 /// evict-first. The word must go to `consume`.
 __device__ __forceinline__ uint32_t touch_256_bytes(const void* address, uint64_t cache_hint) {
   uint32_t word;
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.b32 %0, [%1], %2;" : "=r"(word) : "l"(address), "l"(cache_hint));
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::256B.b32 %0, [%1], %2;"
+               : "=r"(word)
+               : "l"(address), "l"(cache_hint));
   return word;
 }
 
@@ -38,14 +40,16 @@ __device__ __forceinline__ uint32_t transpose_8x8(uint32_t pair) {
 /// Writes to the shared memory of a CTA in the cluster, and counts the bytes on a barrier there.
 __device__ __forceinline__ void push_to_cluster(uint32_t target, float2 value, uint32_t barrier) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(target),
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+          target),
       "f"(value.x), "f"(value.y), "r"(barrier)
       : "memory");
 }
 
 __device__ __forceinline__ void push_to_cluster(uint32_t target, float4 value, uint32_t barrier) {
   asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target),
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(target),
       "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
       : "memory");
 }

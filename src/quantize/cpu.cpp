@@ -16,7 +16,8 @@ void quantize_group(const QuantizeProblem& problem, int scale_row, int scale_col
     for (int row = first_row; row < end_row; ++row) {
       const int64_t start = input.offset(row);
       for (int column = std::max(origin, 0); column < end_column; ++column) {
-        visit(row, column, read_float(input.data, input.dtype, start + column * input.column_stride));
+        visit(row, column,
+              read_float(input.data, input.dtype, start + column * input.column_stride));
       }
     }
   };

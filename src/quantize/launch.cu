@@ -10,7 +10,6 @@ namespace quantern {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kMaxGridY = 65535;
 
 struct QuantizeParams {
   Overlap overlap;
@@ -34,7 +33,8 @@ __global__ void __launch_bounds__(kThreads)
   const int code_count = pinned(has_group && column >= 0 ? problem.codes.width - column : 0);
   const int vector_store = pinned(int(problem.codes.vectorizable && code_count >= kChunk));
   uint8_t* codes = pinned(&problem.codes.at<uint8_t>(row, column));
-  float* scale = pinned(has_group && chunk == group * lanes ? &problem.scales.at<float>(row, group) : nullptr);
+  float* scale =
+      pinned(has_group && chunk == group * lanes ? &problem.scales.at<float>(row, group) : nullptr);
 
   reader.prefetch(column);
   await_inputs();
@@ -92,10 +92,9 @@ Status quantize_on_gpu(const QuantizeProblem& problem, Device device, const Laun
     const unsigned blocks = problem.scales.count * problem.scales.width;
     return launch_kernel<quantize_blocks>(params, {blocks, kThreads}, device, launch.stream);
   }
-  // Narrow CTAs waste the fewest threads at the end of a row, as long as the grid can hold them.
+  // A warp's width wastes the fewest threads at the end of a row.
   const unsigned chunks = problem.scales.width * (problem.group_columns / kChunk);
-  const unsigned width =
-      std::max(std::min(std::bit_ceil(chunks), 32U), std::bit_ceil(ceil_div<unsigned>(chunks, kMaxGridY)));
+  const unsigned width = std::min<unsigned>(std::bit_ceil(chunks), kWarpSize);
   const dim3 threads(width, kThreads / width);
   const dim3 grid(ceil_div<unsigned>(problem.input.count, threads.y), ceil_div(chunks, width));
   return launch_kernel<quantize_rows>(params, {grid, threads}, device, launch.stream);

@@ -64,19 +64,16 @@ int64_t span_bytes(const TensorView& view, int64_t period = 0) {
 
 bool may_overlap(const TensorView& first, const TensorView& second) {
   if (is_empty(first) || is_empty(second)) return false;
-  const auto [low, high] = std::minmax(
-      first, second, [](const TensorView& a, const TensorView& b) { return a.data < b.data; });
+  const TensorView& low = first.data < second.data ? first : second;
+  const TensorView& high = first.data < second.data ? second : first;
   const auto gap = reinterpret_cast<intptr_t>(high.data) - reinterpret_cast<intptr_t>(low.data);
   if (gap >= span_bytes(low)) return false;
   // Column ranges of one buffer interleave, but stay apart modulo the row pitch.
-  for (const int64_t stride : strides_of(low)) {
+  return std::ranges::none_of(strides_of(low), [&](int64_t stride) {
     const int64_t pitch = stride * size_in_bytes(low.dtype);
-    if (pitch > 0 && span_bytes(low, pitch) <= gap % pitch &&
-        gap % pitch + span_bytes(high, pitch) <= pitch) {
-      return false;
-    }
-  }
-  return true;
+    return pitch > 0 && span_bytes(low, pitch) <= gap % pitch &&
+           gap % pitch + span_bytes(high, pitch) <= pitch;
+  });
 }
 
 }  // namespace
@@ -105,7 +102,8 @@ Status Argument::check(std::initializer_list<DType> dtypes) const {
     return invalid_argument(name, " has dtype ", text(tensor->dtype), ", expected ", expected);
   }
   QUANTERN_TRY(check_extents(name, *tensor));
-  QUANTERN_TRY(check_layout(std::ranges::min(strides_of(*tensor)) >= 0, "strides must not be negative"));
+  QUANTERN_TRY(
+      check_layout(std::ranges::min(strides_of(*tensor)) >= 0, "strides must not be negative"));
   const auto address = reinterpret_cast<uintptr_t>(tensor->data);
   if (!is_empty(*tensor) && (address == 0 || address % size_in_bytes(tensor->dtype) != 0)) {
     return invalid_argument(name, " has address ", tensor->data, ", expected a pointer to ",

@@ -38,10 +38,10 @@ Status query_facts(Device device, DeviceFacts& facts) {
   QUANTERN_TRY(query(cudaDevAttrGlobalMemoryBusWidth, bus_bits));
   facts.dram_bytes_per_microsecond = memory_kilohertz / 1000 * 2 * (bus_bits / 8);
 
-  QUANTERN_TRY(cuda_status(
-      cudaFuncSetAttribute(occupancy_probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                           facts.shared_bytes_per_cta),
-      "loading Quantern's kernels"));
+  QUANTERN_TRY(
+      cuda_status(cudaFuncSetAttribute(occupancy_probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                       facts.shared_bytes_per_cta),
+                  "loading Quantern's kernels"));
   for (unsigned size = 1; size <= kMaxClusterSize; ++size) {
     cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension,
                                 .val = {.clusterDim = {size, 1, 1}}};
@@ -64,8 +64,8 @@ Status select_device(Device device) {
   QUANTERN_TRY(cuda_status(cudaGetDevice(&current), "starting CUDA"));
   if (current != device.cuda_index || current >= kMaxDevices) {
     return invalid_argument("the tensors are on cuda:", device.cuda_index,
-                            ", expected the current device, cuda:", current, ", below cuda:",
-                            kMaxDevices);
+                            ", expected the current device, cuda:", current,
+                            ", below cuda:", kMaxDevices);
   }
   // Encoding a tensor map is a driver call, and fails on a thread that has no context yet.
   static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");

@@ -19,7 +19,7 @@ inline constexpr int kMaxClusterSize = 8;
 struct DeviceFacts {
   int compute_capability = 0;  ///< 90 for Hopper.
   int sm_count = 0;
-  int shared_bytes_per_cta = 0;  ///< The most that one CTA can have.
+  int shared_bytes_per_cta = 0;        ///< The most that one CTA can have.
   int dram_bytes_per_microsecond = 0;  ///< At the memory's peak rate.
   /// By cluster size, how many clusters run at once with an SM for each CTA. Clusters stay inside a
   /// GPC, so this is often below sm_count / size.

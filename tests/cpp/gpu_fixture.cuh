@@ -40,7 +40,9 @@ class GpuMatrix {
 
   void* data() const { return data_; }
   size_t bytes() const { return host_.size() * sizeof(T); }
-  double initial(int row, int column) const { return float(host_[size_t(row) * columns_ + column]); }
+  double initial(int row, int column) const {
+    return float(host_[size_t(row) * columns_ + column]);
+  }
   void poison() const { EXPECT_EQ(cudaMemset(data_, 0xFF, bytes()), cudaSuccess); }
 
   TensorView view() const {

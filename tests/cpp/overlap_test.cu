@@ -14,7 +14,8 @@ __global__ void reckless_copy(void* target, const void* source, size_t bytes, in
   cudaTriggerProgrammaticLaunchCompletion();
   for (const long long start = clock64(); clock64() - start < delay_cycles;) {
   }
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < bytes / 4; i += gridDim.x * blockDim.x) {
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < bytes / 4;
+       i += gridDim.x * blockDim.x) {
     static_cast<int*>(target)[i] = static_cast<const volatile int*>(source)[i];
   }
 }
@@ -58,8 +59,10 @@ class LaunchRace : public GpuTest, public testing::WithParamInterface<int> {
     const GemmOptions options{.launch = {stream_}};
     const Workspace scratch{workspace.data(), int64_t(workspace.bytes())};
     const Status status =
-        linear ? run(BlockFp8Linear{layer.x.view(), weight, layer.out.view(), false, options}, scratch)
-               : run(BlockFp8Gemm{layer.a.view(), layer.a_scales.view(), weight, layer.out.view(), options});
+        linear
+            ? run(BlockFp8Linear{layer.x.view(), weight, layer.out.view(), false, options}, scratch)
+            : run(BlockFp8Gemm{layer.a.view(), layer.a_scales.view(), weight, layer.out.view(),
+                               options});
     ASSERT_TRUE(status.ok()) << status.message();
   }
 

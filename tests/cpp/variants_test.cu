@@ -71,7 +71,8 @@ class Operands {
   GpuMatrix<__nv_fp8_e4m3> a_{extents_.tokens, extents_.features, 0, 100};
   GpuMatrix<__nv_fp8_e4m3> weight_{extents_.channels, extents_.features, 0, 100};
   GpuMatrix<float> a_scales_{extents_.tokens, blocks(), 0.01F, 0.003F};
-  GpuMatrix<float> weight_scales_{ceil_div(extents_.n_offset + extents_.channels, kBlock), blocks(), 0.01F, 0.003F};
+  GpuMatrix<float> weight_scales_{ceil_div(extents_.n_offset + extents_.channels, kBlock), blocks(),
+                                  0.01F, 0.003F};
   GpuMatrix<__nv_bfloat16> out_{extents_.tokens, extents_.channels, 0, 1};
   std::vector<double> expected_;
   std::vector<double> bounds_;
@@ -87,13 +88,15 @@ TEST_F(Variants, EveryPrefillTileMatchesFloat64) {
       const PrefillTile tile = kPrefillTiles[variant];
       for (const int splits : {1, 2, 3, 8}) {
         if (!PrefillLayout(tile).holds_sums(tile, splits)) continue;
-        PrefillTiling tiling{.variant = variant, .splits = splits, .prefetch_bytes = 32768, .band = 2};
+        PrefillTiling tiling{
+            .variant = variant, .splits = splits, .prefetch_bytes = 32768, .band = 2};
         tiling.clusters =
             PrefillSchedule(tiling, extents.tokens, extents.channels, extents.n_offset).tiles();
         operands.check(tiling);
       }
       PrefillTiling pairs{.variant = variant, .paired = true};
-      pairs.clusters = PrefillSchedule(pairs, extents.tokens, extents.channels, extents.n_offset).tiles();
+      pairs.clusters =
+          PrefillSchedule(pairs, extents.tokens, extents.channels, extents.n_offset).tiles();
       operands.check(pairs);
       if (tile.k_groups() > 1) continue;
       // With a single cluster, the ring carries on from tile to tile.

@@ -140,7 +140,10 @@ def test_nan_stays_in_its_row_and_zeros_stay_zero(device, tokens):
 
 
 def test_output_dtype(device):
-    a, weight = reference.quantize_groups(activations(3, 128, device=device)), weights(8, 128, device)
+    a, weight = (
+        reference.quantize_groups(activations(3, 128, device=device)),
+        weights(8, 128, device),
+    )
     bias = torch.ones(8, dtype=torch.float16, device=device)
     assert quantern.block_fp8_gemm(*a, *weight).dtype == torch.bfloat16
     assert quantern.block_fp8_gemm(*a, *weight, bias).dtype == torch.float16
@@ -158,7 +161,10 @@ def test_output_may_interleave_with_the_input(device):
 def test_batch_invariant_bits_depend_on_the_token_alone(device, dtype, channels, features):
     most = 4200 if device == "cuda" else 70
     x = activations(most, features, device=device, dtype=dtype)
-    operands = (*weights(channels, features, device), torch.randn(channels, device=device).to(dtype))
+    operands = (
+        *weights(channels, features, device),
+        torch.randn(channels, device=device).to(dtype),
+    )
     whole = quantern.block_fp8_linear(x, *operands)
     assert_linear(whole, x, *operands)
     for tokens in TOKENS:

@@ -46,7 +46,9 @@ def test_bench_names_a_bad_argument(arguments, message, capsys):
 
 
 def test_every_standard_case_has_a_recorded_peer():
-    assert all(Case(name, shape).recorded_peer() for name in FAMILIES for shape in standard_shapes(name))
+    assert all(
+        Case(name, shape).recorded_peer() for name in FAMILIES for shape in standard_shapes(name)
+    )
 
 
 def test_demo(device, monkeypatch, capsys):

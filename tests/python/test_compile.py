@@ -106,7 +106,9 @@ print(json.dumps(counters["inductor"] | counters["aot_autograd"]))
 def test_second_process_hits_the_caches(device, tmp_path):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", _COMPILE_ONCE, device]
-    first, second = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
+    first, second = (
+        json.loads(subprocess.check_output(command, env=environment)) for _ in range(2)
+    )
     assert (first["autograd_cache_miss"], first["fxgraph_cache_miss"]) == (1, 1)
     assert (second["autograd_cache_hit"], second["fxgraph_cache_hit"]) == (1, 1)
     assert not [name for name in first | second if "bypass" in name]

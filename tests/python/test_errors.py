@@ -23,7 +23,9 @@ SHARED_FAULTS = {
     "weight has dtype Char, expected": changed("weight", lambda w: w.view(torch.int8)),
     "weight has shape [1, 384, 256], expected 2 dimensions": changed("weight", lambda w: w[None]),
     "weight has 250 columns, expected a positive multiple": changed("weight", lambda w: w[:, :250]),
-    "rows must be dense, and 16-byte aligned on a GPU": changed("weight", lambda w: w.T.contiguous().T),
+    "rows must be dense, and 16-byte aligned on a GPU": changed(
+        "weight", lambda w: w.T.contiguous().T
+    ),
     "weight_scale has shape [2, 3], expected [3, 2]": changed("weight_scale", torch.t),
     "weight_scale has dtype float16, expected float32": changed("weight_scale", torch.Tensor.half),
     "weight_scale has 0 dimensions": changed("weight_scale", torch.sum),

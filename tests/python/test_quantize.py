@@ -98,7 +98,9 @@ def test_non_finite_value_marks_only_its_group(device, dtype, poison):
 )
 def test_blocks_match_reference(device, rows, width, source, power_of_two, transposed):
     values = activations(rows, width, device=device, dtype=source)
-    weight = Guarded(values.shape, source, device, (1, rows) if transposed else None).holding(values)
+    weight = Guarded(values.shape, source, device, (1, rows) if transposed else None).holding(
+        values
+    )
     assert_same_bits(
         quantern.quantize_block_fp8(weight, power_of_two_scales=power_of_two),
         reference.quantize_blocks(values, power_of_two),

@@ -99,7 +99,9 @@ def _vllm_gemm(a: Tensor, a_scale: Tensor, weight: Tensor, weight_scale: Tensor)
     from vllm import _custom_ops
 
     unpadded = a_scale.T.contiguous().T  # It assumes this layout; usually no copy.
-    out: Tensor = _custom_ops.cutlass_scaled_mm(a, weight.T, unpadded, weight_scale.T, torch.bfloat16)
+    out: Tensor = _custom_ops.cutlass_scaled_mm(
+        a, weight.T, unpadded, weight_scale.T, torch.bfloat16
+    )
     return out
 
 

@@ -55,7 +55,9 @@ def measure(case: Case, device: torch.device) -> Result:
             raise WrongResultError(f"{' '.join(case.key)} is wrong, with an error of {error:.3g}")
         return microseconds(contender, case.shape.tokens)
 
-    default, chained = (checked_time(problem.ours(mode)) for mode in (Overlap.NONE, Overlap.CHAINED))
+    default, chained = (
+        checked_time(problem.ours(mode)) for mode in (Overlap.NONE, Overlap.CHAINED)
+    )
     result = Result(case, default, chained)
     for name, make_contender in problem.peers().items():
         try:

@@ -24,9 +24,9 @@ class DecodeEpilogue {
       const MathRole::Row row = role.rows[half];
       const int token = fragment_column(0, 0) - row.stacked_block * tokens;
       const int in_strip = kColumns == 8 ? 4 * token : (token >> 3) * kPatchBytes + 4 * (token & 7);
-      patches_[half] = pinned(shared_address((role.first_block + row.stacked_block) * layout.slice_bytes +
-                                             (row.channel >> 3) * layout.strip_bytes + in_strip +
-                                             lane_index() / 4 * 32));
+      patches_[half] = pinned(shared_address(
+          (role.first_block + row.stacked_block) * layout.slice_bytes +
+          (row.channel >> 3) * layout.strip_bytes + in_strip + lane_index() / 4 * 32));
       first_token_[half] = pinned(row.used ? token : tokens);
     }
     const GemmOutput& out = params.out;
@@ -81,7 +81,9 @@ class DecodeEpilogue {
     float2 patches[kPatches];
   };
 
-  __device__ bool has_patch(int patch) const { return patch == 0 || 8 * patch < params_.tiling.tokens; }
+  __device__ bool has_patch(int patch) const {
+    return patch == 0 || 8 * patch < params_.tiling.tokens;
+  }
   __device__ SharedAddress barrier(int strip) const {
     return shared_address(params_.layout.inbox_barriers + 8 * strip);
   }
@@ -143,7 +145,8 @@ class DecodeEpilogue {
       return true;
     }
     const int slot = inbox + (work_.rank - (work_.rank > owner)) * layout.strip_bytes;
-    const SharedAddress target = cute::set_block_rank(shared_address(slot + 8 * lane_index()), owner);
+    const SharedAddress target =
+        cute::set_block_rank(shared_address(slot + 8 * lane_index()), owner);
     const SharedAddress counter = cute::set_block_rank(barrier(strip), owner);
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
@@ -170,7 +173,8 @@ class DecodeEpilogue {
     for (int patch = 0; patch < kPatches; ++patch, target += 8 * out.values.row_stride) {
       const float2 sum = sums.patches[patch];
       pairs[patch] = transpose_8x8(narrow_pair(sum.x + bias, sum.y + bias, out.dtype));
-      if (whole && 8 * patch < tokens_left_) __stwb(reinterpret_cast<uint32_t*>(target), pairs[patch]);
+      if (whole && 8 * patch < tokens_left_)
+        __stwb(reinterpret_cast<uint32_t*>(target), pairs[patch]);
     }
     if (whole || channels_left_ <= 0) return;
     target = target_;

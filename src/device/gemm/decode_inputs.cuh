@@ -1,5 +1,6 @@
-// What the decode kernel's math threads put into shared memory before its mainloop: all of the CTA's
-// scales and, when the kernel quantizes, its token codes. Each array is ordered by block, then row.
+// What the decode kernel's math threads put into shared memory before its mainloop: all of the
+// CTA's scales and, when the kernel quantizes, its token codes. Each array is ordered by block,
+// then row.
 #pragma once
 
 #include "device/gemm/decode_params.cuh"
@@ -96,7 +97,7 @@ class ResidentTokens {
           quantize_chunk(chunk, params_.x.dtype, kLanes, params_.power_of_two_scales);
       if (rows_left_ > 0) {
         *shared_at<uint4>(codes) = result.codes;
-        *shared_at<float>(scale) = result.scale;
+        if (plane() == 0) *shared_at<float>(scale) = result.scale;
       }
       codes += rows_per_pass_ * kChunk;
       scale += rows_per_pass_ * 4;

@@ -9,14 +9,15 @@ namespace quantern {
 template <int kColumns, bool kQuantizes>
 class DecodeMainloop {
  public:
-  __device__ DecodeMainloop(const DecodeParams& params, const DecodeWork& work, const MathRole& role)
+  __device__ DecodeMainloop(const DecodeParams& params, const DecodeWork& work,
+                            const MathRole& role)
       : weights_(params.layout.weights.strand(role.k_group, params.tiling.k_groups,
                                               params.tiling.weight_steps)),
         tokens_(params.layout.tokens),
         weight_start_(role.first_channel * kBlock),
         token_row_(role.first_block * params.tiling.tokens),
-        resident_tokens_(
-            SharedOperand::planar(tokens_.codes() + token_row_ * kChunk, params.layout.plane_bytes)),
+        resident_tokens_(SharedOperand::planar(tokens_.codes() + token_row_ * kChunk,
+                                               params.layout.plane_bytes)),
         resident_step_bytes_(params.layout.tokens.code_bytes) {
     const DecodeTiling& tiling = params.tiling;
     const unsigned phase = unsigned(params.n_offset + work.origin.channel) % kBlock;

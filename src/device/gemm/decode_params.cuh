@@ -72,7 +72,8 @@ struct MathRole {
     for (int half = 0; half < 2; ++half) {
       const int row = first_channel + fragment_row(half);
       const int block = params.by_channels.divide(row);
-      rows[half] = {row - block * params.tiling.channels, block, block < params.tiling.stacked_blocks};
+      rows[half] = {row - block * params.tiling.channels, block,
+                    block < params.tiling.stacked_blocks};
     }
   }
 };

@@ -15,7 +15,8 @@ namespace quantern {
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
-/// One thread loads `blocks` K blocks of a box of rows. What lies outside the operand arrives as zero.
+/// One thread loads `blocks` K blocks of a box of rows. What lies outside the operand arrives as
+/// zero.
 __device__ __forceinline__ void load_codes(const OperandMap& operand, int row, int first_block,
                                            int blocks, CacheHint hint, SharedAddress target,
                                            uint64_t* barrier) {
@@ -33,15 +34,15 @@ __device__ __forceinline__ void load_codes(const OperandMap& operand, int row, i
 
 /// Loads one block to the same place in each CTA of the cluster that has a bit in `ranks`.
 __device__ __forceinline__ void multicast_codes(const OperandMap& operand, int row, int block,
-                                                uint16_t ranks, CacheHint hint, SharedAddress target,
-                                                uint64_t* barrier) {
-  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&operand.map, barrier, ranks,
-                                         uint64_t(hint), shared_at(target),
-                                         block * kBlock - operand.k_offset, row, 0);
+                                                uint16_t ranks, CacheHint hint,
+                                                SharedAddress target, uint64_t* barrier) {
+  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&operand.map, barrier, ranks, uint64_t(hint),
+                                         shared_at(target), block * kBlock - operand.k_offset, row,
+                                         0);
 }
 
-/// Has DRAM start on a tile's first weights within a few instructions of the launch. Its loader gets
-/// there some 0.6 µs later, after barriers are set up and the tensor map is fetched.
+/// Has DRAM start on a tile's first weights within a few instructions of the launch. Its loader
+/// gets there some 0.6 µs later, after barriers are set up and the tensor map is fetched.
 class WeightPrefetch {
  public:
   static constexpr int kWarps = 2;
@@ -60,7 +61,9 @@ class WeightPrefetch {
         shift_(std::bit_width(unsigned(bytes / kTouchBytes / tile_rows / 2))),
         touches_(std::min(tile_rows << shift_, bytes / kTouchBytes)) {}
 
-  /// kWarps consecutive warps call this.
+  /// kWarps consecutive warps call this. Loads can be evict-first, but the SM's later loads queue
+  /// behind them; plain prefetches are neither.
+  template <bool kByLoads = true>
   __device__ Loads start(int first_row, int first_block) const {
     Loads loads;
     int touch = threadIdx.x % (kWarps * kWarpSize);
@@ -69,7 +72,13 @@ class WeightPrefetch {
       const unsigned row = first_row + (touch >> shift_);
       const int column = first_block * kBlock + (touch & ((1 << shift_) - 1)) * kTouchBytes;
       if (touch < touches_ && row < rows_ && column < width_) {
-        word = touch_256_bytes(codes_ + row * row_stride_ + column, uint64_t(hint_));
+        const uint8_t* address = codes_ + row * row_stride_ + column;
+        if constexpr (kByLoads) {
+          word = touch_256_bytes(address, uint64_t(hint_));
+        } else {
+          prefetch_to_l2(address);
+          if (column + kBlock < width_) prefetch_to_l2(address + kBlock);
+        }
       }
       touch += kWarps * kWarpSize;
     }

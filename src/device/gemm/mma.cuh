@@ -3,10 +3,11 @@
 
 #include <utility>
 
-#include <cute/atom/mma_traits_sm90_gmma.hpp>
 #include <cute/arch/mma_sm90.hpp>
+#include <cute/atom/mma_traits_sm90_gmma.hpp>
 
 #include "device/thread.cuh"
+#include "gemm/tiling.h"
 
 namespace quantern {
 
@@ -97,11 +98,12 @@ __device__ __forceinline__ void finish_block(Fragment<kColumns>& sums) {
   for (float& value : sums.values) cute::warpgroup_fence_operand(value);
 }
 
-/// Adds a block's scaled sums to FP32 totals, since FP8 wgmma keeps only about 13 bits. Both kernels
-/// round the same way here, which the batch-invariant mode relies on.
+/// Adds a block's scaled sums to FP32 totals, since FP8 wgmma keeps only about 13 bits. Both
+/// kernels round the same way here, which the batch-invariant mode relies on.
 template <int kTotalColumns, int kColumns, class ColumnScale>
-__device__ __forceinline__ void promote(Fragment<kTotalColumns>& totals, int first_column, Fragment<kColumns>& sums,
-                                        const float (&row_scales)[2], ColumnScale column_scale) {
+__device__ __forceinline__ void promote(Fragment<kTotalColumns>& totals, int first_column,
+                                        Fragment<kColumns>& sums, const float (&row_scales)[2],
+                                        ColumnScale column_scale) {
 #pragma unroll
   for (int i = 0; i < kColumns / 2; ++i) {
     const float scale = row_scales[i / 2 % 2] * column_scale(i / 4, i % 2);

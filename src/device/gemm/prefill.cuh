@@ -6,16 +6,16 @@
 // Warps, in order:
 //   two math warpgroups  share the tile (see PrefillTile); one promotes while the other multiplies
 //   four loaders         weights, tokens, weight scales, token scales
-// Only weights and their scales are read ahead of the previous kernel, and only where Overlap allows.
-// PrefillLayout maps shared memory, and ring.cuh gives the barrier protocol.
+// Only weights and their scales are read ahead of the previous kernel, and only where Overlap
+// allows. PrefillLayout maps shared memory, and ring.cuh gives the barrier protocol.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "device/overlap.cuh"
 #include "device/gemm/loader.cuh"
 #include "device/gemm/mma.cuh"
 #include "device/gemm/prefill_epilogue.cuh"
+#include "device/overlap.cuh"
 #include "gemm/schedule.h"
 
 namespace quantern {
@@ -103,7 +103,9 @@ class PrefillKernel {
     return Ring(kCopy.strand(strand, strands, kCopy.stages / strands));
   }
 
-  __device__ TileOrigin origin(int tile) const { return params_.schedule.origin(tile, index_in_pair_); }
+  __device__ TileOrigin origin(int tile) const {
+    return params_.schedule.origin(tile, index_in_pair_);
+  }
 
   template <class Visit>
   __device__ void for_each_tile(Visit visit) const {
@@ -135,8 +137,8 @@ class PrefillKernel {
       fill(ring, [&](int block) {
         ring.expect(kWeightBytes);
         if (params_.paired) {
-          multicast_codes(params_.weight_map, row, block, 0b11, params_.weight_hint, ring.codes() + box_row * kBlock,
-                          ring.full_barrier());
+          multicast_codes(params_.weight_map, row, block, 0b11, params_.weight_hint,
+                          ring.codes() + box_row * kBlock, ring.full_barrier());
         } else {
           load_codes(params_.weight_map, row, block, 1, params_.weight_hint, ring.codes(),
                      ring.full_barrier());
@@ -144,7 +146,7 @@ class PrefillKernel {
       });
     });
     if (!params_.paired) return;
-    // The other CTA releases stages here, so this one stays until it has released the last.
+      // The other CTA releases stages here, so this one stays until it has released the last.
 #pragma unroll 1
     for (int stage = 0; stage < constant<kRing.stages>; ++stage, ring.advance()) ring.wait_empty();
   }
@@ -171,7 +173,7 @@ class PrefillKernel {
 
   __device__ void load_token_scales() const {
     stream_scales<kTokens, true>(params_.token_scales, 0,
-                                  [](TileOrigin tile, int token) { return tile.token + token; });
+                                 [](TileOrigin tile, int token) { return tile.token + token; });
   }
 
   /// Copies kCount scales for each block, the i-th from row `row_of(origin, i)` of `scales`.
@@ -210,7 +212,8 @@ class PrefillKernel {
     const bool releases = lane_index() <= int(params_.paired);
     const int release_rank = pinned(params_.paired ? lane_index() : int(blockIdx.x));
     const PrefillEpilogue<kVariant> epilogue(params_.out, params_.output_map, warp);
-    if (threadIdx.x == 0 && params_.output_map.usable) cute::prefetch_tma_descriptor(&params_.output_map.map);
+    if (threadIdx.x == 0 && params_.output_map.usable)
+      cute::prefetch_tma_descriptor(&params_.output_map.map);
     if (params_.splits > 1) epilogue.open_inbox(params_.splits);
     Ring ring = make_ring(k_group, kKGroups);
     await_inputs();
@@ -240,12 +243,16 @@ class PrefillKernel {
             }
           }
           if (last) {
-            // Waiting here, in the shadow of the math, lets the next wgmma follow the promotion at once.
+            // Waiting here, in the shadow of the math, lets the next wgmma follow the promotion at
+            // once.
             ring.advance();
             if (blocks_left > 1) ring.wait_full();
           }
           finish_block(sums);
-          if (last) Barrier::arrive(stage.empty_barrier(), release_rank, releases);
+          if (last) {
+            __syncwarp();  // Every lane has read its scales.
+            Barrier::arrive(stage.empty_barrier(), release_rank, releases);
+          }
           promote(totals, first, sums, row_scales,
                   [&](int octet, int) { return run_scales[(first + octet * 8) / kRun]; });
         }

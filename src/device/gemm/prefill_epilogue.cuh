@@ -40,8 +40,9 @@ class PrefillEpilogue {
     cutlass::arch::fence_barrier_init();
   }
 
-  /// Adds up the parts of K: between warpgroups, then between CTAs. Each warp's rows have one owner,
-  /// which gets true. The sums pass through the ring, so a CTA that needs this has only one tile.
+  /// Adds up the parts of K: between warpgroups, then between CTAs. Each warp's rows have one
+  /// owner, which gets true. The sums pass through the ring, so a CTA that needs this has only one
+  /// tile.
   __device__ bool reduce(Totals& totals, int splits, Divisor by_splits) const {
     constexpr bool kBetweenWarpgroups = kTile.k_groups() > 1;
     if (splits > 1) cute::cluster_arrive_relaxed();
@@ -49,7 +50,8 @@ class PrefillEpilogue {
       const SharedAddress slot = shared_address(warp_ % 4 * kTotalBytes + 16 * lane_index());
       sync_math_warps();
       if (warp_ >= 4) {
-        for_each_quad(totals, slot, [](float4 quad, SharedAddress at) { *shared_at<float4>(at) = quad; });
+        for_each_quad(totals, slot,
+                      [](float4 quad, SharedAddress at) { *shared_at<float4>(at) = quad; });
       }
       sync_math_warps();
       if (warp_ >= 4) return false;
@@ -65,7 +67,8 @@ class PrefillEpilogue {
     cute::cluster_wait();
     if (rank != owner) {
       const SharedAddress barrier = cute::set_block_rank(inbox_barrier(), owner);
-      for_each_quad(totals, cute::set_block_rank(slot + (rank - (rank > owner)) * kTotalBytes, owner),
+      for_each_quad(totals,
+                    cute::set_block_rank(slot + (rank - (rank > owner)) * kTotalBytes, owner),
                     [&](float4 quad, SharedAddress at) { push_to_cluster(at, quad, barrier); });
       return false;
     }
@@ -166,7 +169,8 @@ class PrefillEpilogue {
     if (map_.usable) {
       if (!cute::elect_one_sync()) return;
       if (map_.folded) {
-        cute::SM90_TMA_STORE_3D::copy(&map_.map, shared_at(staging_), 0, origin.token, unsigned(origin.channel) / kBoxColumns);
+        cute::SM90_TMA_STORE_3D::copy(&map_.map, shared_at(staging_), 0, origin.token,
+                                      unsigned(origin.channel) / kBoxColumns);
       } else {
 #pragma unroll 1
         for (int box = 0; box < kRoundColumns / kBoxColumns; ++box) {

@@ -1,14 +1,15 @@
 // A ring of shared-memory stages between loader warps and math warps.
 //
-// A stage's `full` barrier completes when its loaders have arrived and the bytes that they announced
-// have landed. Its `empty` barrier completes when every math warp that reads those bytes, in any
-// CTA, has released it.
+// A stage's `full` barrier completes when its loaders have arrived and the bytes that they
+// announced have landed. Its `empty` barrier completes when every math warp that reads those bytes,
+// in any CTA, has released it.
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
 #include <cutlass/arch/barrier.h>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "device/thread.cuh"
+#include "gemm/tiling.h"
 
 namespace quantern {
 
