@@ -30,6 +30,10 @@ Status launch_block_gemm(const GemmProblem& problem, const DecodeTiling& tiling,
                       .tiling = tiling,
                       .layout = layout,
                       .weight_hint = hint,
+                      .weight_boxes = operand_boxes(problem.weights, tiling.channels, 0,
+                                                    tiling.stacked_blocks, problem.k_offset),
+                      .token_boxes = operand_boxes(problem.tokens, tiling.tokens, 0,
+                                                   tiling.blocks_per_step(), problem.k_offset),
                       .n_offset = problem.n_offset,
                       .power_of_two_scales = problem.power_of_two_scales,
                       .weight_scales = problem.weight_scales,
@@ -39,11 +43,11 @@ Status launch_block_gemm(const GemmProblem& problem, const DecodeTiling& tiling,
                       .by_splits = Divisor(tiling.splits),
                       .out = problem.out,
                       .x = problem.tokens};
-  QUANTERN_TRY(encode_operand_map(problem.weights, tiling.channels, tiling.stacked_blocks,
-                                  problem.k_offset, params.weight_map));
+  QUANTERN_TRY(encode_operand_maps(problem.weights, params.weight_boxes, tiling.stacked_blocks,
+                                   params.weight_maps));
   if (!tiling.quantizes) {
-    QUANTERN_TRY(encode_operand_map(problem.tokens, tiling.tokens, tiling.blocks_per_step(),
-                                    problem.k_offset, params.token_map));
+    QUANTERN_TRY(encode_operand_maps(problem.tokens, params.token_boxes, tiling.blocks_per_step(),
+                                     params.token_maps));
   }
   const auto variant =
       std::ranges::find(kDecodeVariants, tiling.variant()) - kDecodeVariants.begin();

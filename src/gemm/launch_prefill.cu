@@ -20,23 +20,24 @@ Status launch_block_gemm(const GemmProblem& problem, const PrefillTiling& tiling
   const GemmOutput& out = problem.out;
   const PrefillSchedule schedule(tiling, out.tokens, out.channels, problem.n_offset);
   const CacheHint hint = weight_cache_hint(out.tokens);
-  PrefillParams params{.overlap = launch.overlap,
-                       .paired = tiling.paired,
-                       .schedule = schedule,
-                       .k_split = {problem.weight_scales.blocks, tiling.splits},
-                       .prefetch = {problem.weights, tile.channels, tiling.prefetch_bytes, hint},
-                       .weight_hint = hint,
-                       .splits = tiling.splits,
-                       .n_offset = problem.n_offset,
-                       .weight_scales = problem.weight_scales,
-                       .token_scales = problem.token_scales,
-                       .by_splits = Divisor(tiling.splits),
-                       .out = out};
-  QUANTERN_TRY(encode_operand_map(problem.weights, tile.channels / (tiling.paired ? 2 : 1), 1,
-                                  problem.k_offset, params.weight_map));
-  // Filling the rows past a lone tile's last token with zeros would only take time.
-  QUANTERN_TRY(encode_operand_map(problem.tokens, std::min(tile.tokens, out.tokens), 1,
-                                  problem.k_offset, params.token_map));
+  PrefillParams params{
+      .overlap = launch.overlap,
+      .paired = tiling.paired,
+      .schedule = schedule,
+      .k_split = {problem.weight_scales.blocks, tiling.splits},
+      .prefetch = {problem.weights, tile.channels, tiling.prefetch_bytes, hint},
+      .weight_hint = hint,
+      .weight_boxes = operand_boxes(problem.weights, tile.channels / (tiling.paired ? 2 : 1),
+                                    schedule.lead(), 1, problem.k_offset),
+      .token_boxes = operand_boxes(problem.tokens, tile.tokens, 0, 1, problem.k_offset),
+      .splits = tiling.splits,
+      .n_offset = problem.n_offset,
+      .weight_scales = problem.weight_scales,
+      .token_scales = problem.token_scales,
+      .by_splits = Divisor(tiling.splits),
+      .out = out};
+  QUANTERN_TRY(encode_operand_maps(problem.weights, params.weight_boxes, 1, params.weight_maps));
+  QUANTERN_TRY(encode_operand_maps(problem.tokens, params.token_boxes, 1, params.token_maps));
   // TMA stores whole, aligned 16-byte units, and takes no negative coordinate.
   if (out.vectorizable && out.channels % 8 == 0 && schedule.lead() == 0) {
     const int boxes = tile.channels / tile.store_rounds / tile.store_columns();

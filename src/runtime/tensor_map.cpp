@@ -36,13 +36,22 @@ Status encode(Matrix<T> values, int rows, int columns, Boxes boxes, bool folded,
 
 }  // namespace
 
-Status encode_operand_map(const Rows& rows, int box_rows, int blocks, int k_offset,
-                          OperandMap& operand) {
-  operand.folded = blocks > 1 && k_offset == 0 && rows.width % kBlock == 0;
-  operand.box_rows = box_rows;
-  operand.k_offset = k_offset;
-  return encode(rows.matrix<uint8_t>(), rows.count, rows.width, {box_rows, kBlock, blocks},
-                operand.folded, operand.map);
+OperandBoxes operand_boxes(const Rows& rows, int box_rows, int lead, int blocks, int k_offset) {
+  const bool folded = blocks > 1 && k_offset == 0 && rows.width % kBlock == 0;
+  const int end = round_up(lead + rows.count, box_rows) - lead;
+  // Filling a few rows costs less than a copy for each block.
+  const bool has_edge = end - rows.count >= (folded ? 8 : 1);
+  return {rows.count, box_rows, has_edge ? end - box_rows : end, k_offset, folded};
+}
+
+Status encode_operand_maps(const Rows& rows, const OperandBoxes& boxes, int blocks,
+                           OperandMaps& maps) {
+  const Matrix<uint8_t> codes = rows.matrix<uint8_t>();
+  QUANTERN_TRY(encode(codes, rows.count, rows.width, {boxes.box_rows, kBlock, blocks}, boxes.folded,
+                      maps.full));
+  if (boxes.edge_row >= rows.count) return {};
+  return encode(codes, rows.count, rows.width, {rows.count - boxes.edge_row, kBlock, 1}, false,
+                maps.edge);
 }
 
 Status encode_output_map(Matrix<uint16_t> values, int rows, int columns, Boxes boxes,

@@ -12,12 +12,21 @@ namespace quantern {
 // one copy moves several boxes; that needs rows of whole boxes. The others have (column, row,
 // nothing), which takes a copy for each box but masks partial ones.
 
-/// A GEMM operand of 8-bit rows, which arrives in shared memory as [block][row][128], swizzled.
-struct OperandMap {
-  CUtensorMap map;
-  bool folded;
+/// How a GEMM operand of 8-bit rows is cut into boxes. They arrive in shared memory as
+/// [block][row][128], swizzled.
+struct OperandBoxes {
+  int rows;  ///< Of the whole operand.
   int box_rows;
+  /// Where the short last box starts, if it has a map of its own. TMA takes about 7 ns to fill a
+  /// missing row with zeros, several times what it takes to load one.
+  int edge_row;
   int k_offset;
+  bool folded;
+};
+
+struct OperandMaps {
+  CUtensorMap full;
+  CUtensorMap edge;  ///< Never folded.
 };
 
 /// 16-bit outputs, which leave shared memory as [box][row][column], swizzled.
@@ -34,9 +43,12 @@ struct Boxes {
   int count;
 };
 
+/// Boxes start `lead` rows before multiples of `box_rows`, and a transfer moves `blocks` of them.
+OperandBoxes operand_boxes(const Rows& rows, int box_rows, int lead, int blocks, int k_offset);
+
 /// Requires evenly spaced, vectorizable rows.
-Status encode_operand_map(const Rows& rows, int box_rows, int blocks, int k_offset,
-                          OperandMap& operand);
+Status encode_operand_maps(const Rows& rows, const OperandBoxes& boxes, int blocks,
+                           OperandMaps& maps);
 
 Status encode_output_map(Matrix<uint16_t> values, int rows, int columns, Boxes boxes,
                          OutputMap& output);

@@ -22,6 +22,8 @@ __device__ __forceinline__ void stream_weights(const DecodeParams& params, const
                                                int k_group) {
   const DecodeTiling& tiling = params.tiling;
   Ring ring(params.layout.weights.strand(k_group, tiling.k_groups, tiling.weight_steps));
+  const BoxLoader box(params.weight_boxes, params.weight_maps, work.origin.channel,
+                      params.weight_hint);
   Ring oldest_in_flight = ring;
   int block = work.first_block + k_group * tiling.stacked_blocks;
   release_successor(params.overlap);
@@ -32,22 +34,21 @@ __device__ __forceinline__ void stream_weights(const DecodeParams& params, const
       oldest_in_flight.advance();
     }
     if (step >= tiling.weight_steps) ring.wait_empty();
-    ring.expect(params.layout.weights.code_bytes);
-    load_codes(params.weight_map, work.origin.channel, block, tiling.stacked_blocks,
-               params.weight_hint, ring.codes(), ring.full_barrier());
+    box.load(ring, 0, block, tiling.stacked_blocks);
   }
 }
 
 __device__ __forceinline__ void stream_tokens(const DecodeParams& params, const DecodeWork& work) {
   const int blocks = params.blocks_per_step;
   Ring ring(params.layout.tokens);
+  const BoxLoader box(params.token_boxes, params.token_maps, work.origin.token,
+                      CacheHint::EVICT_NORMAL);
+  box.prefetch_map();
   await_inputs();
 #pragma unroll 1
   for (int step = 0; step < work.steps; ++step, ring.advance()) {
     if (step >= params.tiling.token_steps) ring.wait_empty();
-    ring.expect(params.layout.tokens.code_bytes);
-    load_codes(params.token_map, work.origin.token, work.first_block + step * blocks, blocks,
-               CacheHint::EVICT_NORMAL, ring.codes(), ring.full_barrier());
+    box.load(ring, 0, work.first_block + step * blocks, blocks);
   }
 }
 
@@ -78,7 +79,7 @@ __device__ __forceinline__ void compute_decode_tile(const DecodeParams& params,
 template <int kColumns, bool kQuantizes>
 __global__ void __maxnreg__(decode_registers(kColumns))
     decode_gemm(const __grid_constant__ DecodeParams params) {
-  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params.weight_map.map);
+  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params.weight_maps.full);
   await_weights(params.overlap);
   if (blockIdx.y >= params.schedule.tiles()) {  // See DecodeTiling::clusters.
     release_successor(params.overlap);
@@ -98,7 +99,6 @@ __global__ void __maxnreg__(decode_registers(kColumns))
     const int helpers = warps - WeightPrefetch::kWarps;
     Ring(params.layout.weights).initialize(1, 4 * params.tiling.channel_groups(), warp, helpers);
     if constexpr (!kQuantizes) {
-      if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params.token_map.map);
       Ring(params.layout.tokens).initialize(1, math_warps, helpers - 1 - warp, helpers);
     }
   }

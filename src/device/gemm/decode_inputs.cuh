@@ -74,7 +74,7 @@ class ResidentTokens {
         rows_per_pass_(unsigned(params.math_threads) / kLanes) {
     const int shift = __popc(params.tiling.tokens - 1);
     column_ = (work.first_block + (row() >> shift)) * kBlock + plane() * kChunk -
-              params.weight_map.k_offset;
+              params.weight_boxes.k_offset;
     columns_per_pass_ = (rows_per_pass_ >> shift) * kBlock;
     rows_left_ = (work.blocks << shift) - row();
     reader_.prefetch(column_);

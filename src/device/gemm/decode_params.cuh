@@ -21,6 +21,8 @@ struct DecodeParams {
   DecodeTiling tiling;
   DecodeLayout layout;
   CacheHint weight_hint;
+  OperandBoxes weight_boxes;
+  OperandBoxes token_boxes;
   int n_offset;
   bool power_of_two_scales;
   BlockScales weight_scales;
@@ -30,8 +32,8 @@ struct DecodeParams {
   Divisor by_splits;
   GemmOutput out;
   Rows x;  ///< Of a kernel that quantizes.
-  OperandMap weight_map;
-  OperandMap token_map;
+  OperandMaps weight_maps;
+  OperandMaps token_maps;
 };
 
 /// This CTA's share of the problem. The grid is (splits, tiles).

@@ -15,31 +15,61 @@ namespace quantern {
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
-/// One thread loads `blocks` K blocks of a box of rows. What lies outside the operand arrives as
-/// zero.
-__device__ __forceinline__ void load_codes(const OperandMap& operand, int row, int first_block,
-                                           int blocks, CacheHint hint, SharedAddress target,
-                                           uint64_t* barrier) {
-  const auto copy = [&](int block, int column, int outer) {
-    cute::SM90_TMA_LOAD_3D::copy(&operand.map, barrier, uint64_t(hint),
-                                 shared_at(target + block * operand.box_rows * kBlock), column, row,
-                                 outer);
-  };
-  if (blocks > 1 && operand.folded) return copy(0, 0, first_block);
-#pragma unroll 1
-  for (int block = 0; block < blocks; ++block) {
-    copy(block, (first_block + block) * kBlock - operand.k_offset, 0);
-  }
-}
+/// One thread's loads of the box of an operand that starts at `row`. Columns outside the operand
+/// arrive as zero. Rows outside it may keep stale bytes, which reach only outputs that are dropped.
+class BoxLoader {
+ public:
+  __device__ BoxLoader(const OperandBoxes& boxes, const OperandMaps& maps, int row, CacheHint hint)
+      : map_(row < boxes.edge_row ? &maps.full : &maps.edge),
+        hint_(uint64_t(hint)),
+        row_(row),
+        bytes_(block_bytes(boxes, row)),
+        pitch_(boxes.box_rows * kBlock),
+        k_offset_(boxes.k_offset),
+        folded_(boxes.folded && row < boxes.edge_row) {}
 
-/// Loads one block to the same place in each CTA of the cluster that has a bit in `ranks`.
-__device__ __forceinline__ void multicast_codes(const OperandMap& operand, int row, int block,
-                                                uint16_t ranks, CacheHint hint,
-                                                SharedAddress target, uint64_t* barrier) {
-  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&operand.map, barrier, ranks, uint64_t(hint),
-                                         shared_at(target), block * kBlock - operand.k_offset, row,
-                                         0);
-}
+  /// What one K block of the box at `row` brings.
+  __device__ static int block_bytes(const OperandBoxes& boxes, int row) {
+    return (row < boxes.edge_row ? boxes.box_rows : max(boxes.rows - row, 0)) * kBlock;
+  }
+
+  __device__ void prefetch_map() const {
+    if (bytes_ > 0) cute::prefetch_tma_descriptor(map_);
+  }
+
+  /// Announces and loads `blocks` K blocks, to `offset` in the ring's stage.
+  __device__ void load(const Ring& ring, int offset, int first_block, int blocks = 1) const {
+    const auto copy = [&](int block, int column, int outer) {
+      cute::SM90_TMA_LOAD_3D::copy(map_, ring.full_barrier(), hint_,
+                                   shared_at(ring.codes() + offset + block * pitch_), column, row_,
+                                   outer);
+    };
+    ring.expect(blocks * bytes_);
+    if (blocks > 1 && folded_) return copy(0, 0, first_block);
+    if (bytes_ == 0) return;
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) copy(block, column_of(first_block + block), 0);
+  }
+
+  /// Loads one block to the same place in both CTAs of a pair, each of which announces it.
+  __device__ void multicast(const Ring& ring, int offset, int block) const {
+    if (bytes_ == 0) return;
+    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map_, ring.full_barrier(), 0b11, hint_,
+                                           shared_at(ring.codes() + offset), column_of(block), row_,
+                                           0);
+  }
+
+ private:
+  __device__ int column_of(int block) const { return block * kBlock - k_offset_; }
+
+  const CUtensorMap* map_;
+  uint64_t hint_;
+  int row_;
+  int bytes_;
+  int pitch_;
+  int k_offset_;
+  bool folded_;
+};
 
 /// Has DRAM start on a tile's first weights within a few instructions of the launch. Its loader
 /// gets there some 0.6 µs later, after barriers are set up and the tensor map is fetched.

@@ -30,14 +30,16 @@ struct PrefillParams {
   KSplit k_split;
   WeightPrefetch prefetch;
   CacheHint weight_hint;
+  OperandBoxes weight_boxes;
+  OperandBoxes token_boxes;
   int splits;
   int n_offset;
   BlockScales weight_scales;
   BlockScales token_scales;
   Divisor by_splits;
   GemmOutput out;
-  OperandMap weight_map;
-  OperandMap token_map;
+  OperandMaps weight_maps;
+  OperandMaps token_maps;
   OutputMap output_map;
 };
 
@@ -52,8 +54,8 @@ class PrefillKernel {
         blocks_(params.k_split.count(blockIdx.x - index_in_pair_)) {}
 
   __device__ void run() const {
-    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params_.weight_map.map);
-    if (threadIdx.x == kWarpSize) cute::prefetch_tma_descriptor(&params_.token_map.map);
+    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params_.weight_maps.full);
+    if (threadIdx.x == kWarpSize) cute::prefetch_tma_descriptor(&params_.token_maps.full);
     await_weights(params_.overlap);
     const int warp = warp_index();
     // Setting up a barrier waits for the warp's loads, and so does giving registers away.
@@ -133,20 +135,20 @@ class PrefillKernel {
     Ring ring = make_ring();
     release_successor(params_.overlap);
     for_each_tile([&](int tile) {
-      const int row = origin(tile).channel + box_row;
+      const OperandBoxes& boxes = params_.weight_boxes;
+      const int row = origin(tile).channel;
+      const BoxLoader box(boxes, params_.weight_maps, row + box_row, params_.weight_hint);
+      const int pair_bytes =
+          BoxLoader::block_bytes(boxes, row) + BoxLoader::block_bytes(boxes, row + kChannels / 2);
       fill(ring, [&](int block) {
-        ring.expect(kWeightBytes);
-        if (params_.paired) {
-          multicast_codes(params_.weight_map, row, block, 0b11, params_.weight_hint,
-                          ring.codes() + box_row * kBlock, ring.full_barrier());
-        } else {
-          load_codes(params_.weight_map, row, block, 1, params_.weight_hint, ring.codes(),
-                     ring.full_barrier());
-        }
+        if (!params_.paired) return box.load(ring, 0, block);
+        ring.expect(pair_bytes);
+        box.multicast(ring, box_row * kBlock, block);
       });
     });
+    // The other CTA of a pair releases stages here, so this one stays until it has released the
+    // last.
     if (!params_.paired) return;
-      // The other CTA releases stages here, so this one stays until it has released the last.
 #pragma unroll 1
     for (int stage = 0; stage < constant<kRing.stages>; ++stage, ring.advance()) ring.wait_empty();
   }
@@ -155,13 +157,11 @@ class PrefillKernel {
     if (!cute::elect_one_sync()) return;
     Ring ring = make_ring();
     for_each_tile([&](int tile) {
-      const int row = origin(tile).token;
+      const BoxLoader box(params_.token_boxes, params_.token_maps, origin(tile).token,
+                          CacheHint::EVICT_NORMAL);
+      box.prefetch_map();
       await_inputs();
-      fill(ring, [&](int block) {
-        ring.expect(params_.token_map.box_rows * kBlock);
-        load_codes(params_.token_map, row, block, 1, CacheHint::EVICT_NORMAL,
-                   ring.codes() + kWeightBytes, ring.full_barrier());
-      });
+      fill(ring, [&](int block) { box.load(ring, kWeightBytes, block); });
     });
   }
 

@@ -34,7 +34,7 @@ class PrefillEpilogue {
 
   /// Each math warp calls this before any CTA of the cluster can reach `reduce`.
   __device__ void open_inbox(int splits) const {
-    if (lane_index() != 0) return;
+    if (!cute::elect_one_sync()) return;
     Barrier::init(shared_at<uint64_t>(inbox_barrier()), 1);
     Barrier::arrive_and_expect_tx(shared_at<uint64_t>(inbox_barrier()), (splits - 1) * kTotalBytes);
     cutlass::arch::fence_barrier_init();
