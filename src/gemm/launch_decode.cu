@@ -20,13 +20,13 @@ Status launch_block_gemm(const GemmProblem& problem, const DecodeTiling& tiling,
                          const Launch& launch) {
   const int k_blocks = problem.weight_scales.blocks;
   const DecodeLayout layout(tiling, k_blocks);
-  const CacheHint hint = weight_cache_hint(problem.out.tokens);
+  const CacheHint hint = weight_cache_hint(problem.out.tokens, tiling.tokens);
   DecodeParams params{.overlap = launch.overlap,
                       .schedule = {tiling, problem.out.tokens, problem.out.channels},
                       .k_split = {ceil_div(k_blocks, tiling.blocks_per_step()), tiling.splits},
                       .blocks_per_step = tiling.blocks_per_step(),
                       .math_threads = tiling.warpgroups() * kWarpgroupSize,
-                      .prefetch = {problem.weights, tiling.channels, tiling.prefetch_bytes, hint},
+                      .prefetch = {problem.weights, tiling.channels, tiling.prefetch, hint},
                       .tiling = tiling,
                       .layout = layout,
                       .weight_hint = hint,

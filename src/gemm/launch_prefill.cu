@@ -19,13 +19,13 @@ Status launch_block_gemm(const GemmProblem& problem, const PrefillTiling& tiling
   const PrefillTile tile = tiling.tile();
   const GemmOutput& out = problem.out;
   const PrefillSchedule schedule(tiling, out.tokens, out.channels, problem.n_offset);
-  const CacheHint hint = weight_cache_hint(out.tokens);
+  const CacheHint hint = weight_cache_hint(out.tokens, tile.tokens);
   PrefillParams params{
       .overlap = launch.overlap,
       .paired = tiling.paired,
       .schedule = schedule,
       .k_split = {problem.weight_scales.blocks, tiling.splits},
-      .prefetch = {problem.weights, tile.channels, tiling.prefetch_bytes, hint},
+      .prefetch = {problem.weights, tile.channels, tiling.prefetch, hint},
       .weight_hint = hint,
       .weight_boxes = operand_boxes(problem.weights, tile.channels / (tiling.paired ? 2 : 1),
                                     schedule.lead(), 1, problem.k_offset),

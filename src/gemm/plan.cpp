@@ -13,6 +13,8 @@ namespace {
 constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
 constexpr int kMaxGridY = 65535;
 constexpr int kKilobyte = 1024;
+/// What three quantizer CTAs take, which is how many fit on an SM beside one of ours.
+constexpr int64_t kQuantizerGroupsBeside = 48;
 /// The weights that cover the wait for a loader's first request.
 constexpr int64_t kPrefetchBytes = int64_t{32} * kKilobyte;
 
@@ -139,10 +141,13 @@ DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const De
 
   const int window_bytes =
       window_kilobytes(tiling, request.overlap, shared.has_value()) * kKilobyte;
-  tiling.window_steps =
-      std::clamp((window_bytes + step_bytes / 2) / step_bytes, 1, tiling.weight_steps);
+  // With fewer than three steps, a CTA that has its SM to itself would leave gaps.
+  const int window_steps = std::max((window_bytes + step_bytes / 2) / step_bytes, shared ? 1 : 3);
+  tiling.window_steps = std::min(window_steps, tiling.weight_steps);
   if (!(shared && preloads_all)) {
-    tiling.prefetch_bytes = static_cast<int>(std::min(cta_bytes / 2, kPrefetchBytes));
+    tiling.prefetch.bytes = static_cast<int>(std::min(cta_bytes / 2, kPrefetchBytes));
+    // A kernel that quantizes cannot afford to have many loads in front of those of its tokens.
+    tiling.prefetch.by_loads = !tiling.quantizes || tiling.prefetch.bytes < kPrefetchBytes;
   }
   return tiling;
 }
@@ -188,13 +193,18 @@ PrefillTiling completed(PrefillTiling tiling, const PlanRequest& request,
     tiling.paired =
         ceil_div(columns * (token_tiles + 1), sms) == ceil_div(columns * token_tiles, sms);
   }
+  // Tiles with the same weights share L2 requests only from neighbouring SMs. They land on those
+  // only if all SMs have room at once, and not one by one as the quantizer's CTAs exit.
+  const int64_t groups = int64_t{shape.tokens} * shape.k_blocks;
+  tiling.joins_quantizer = token_tiles == 1 || (tile.leaves_registers() &&
+                                                groups <= kQuantizerGroupsBeside * device.sm_count);
   const int row_tokens = tile.tokens * (tiling.paired ? 2 : 1);
   tiling.band = ceil_div(std::min(shape.tokens, kBandTokens), row_tokens);
   tiling.clusters =
       std::min(PrefillSchedule(tiling, shape.tokens, shape.channels, shape.n_offset).tiles(),
                device.resident_clusters[tiling.cluster_size()]);
   const int64_t cta_bytes = int64_t{tile.channels} * shape.k_blocks * kBlock / tiling.splits;
-  tiling.prefetch_bytes = static_cast<int>(std::min(cta_bytes / 4, kPrefetchBytes));
+  tiling.prefetch.bytes = static_cast<int>(std::min(cta_bytes / 4, kPrefetchBytes));
   return tiling;
 }
 

@@ -39,4 +39,9 @@ inline bool quantizes(const GemmPlan& plan) {
   return decode != nullptr && decode->quantizes;
 }
 
+inline bool joins_quantizer(const GemmPlan& plan) {
+  const auto* prefill = std::get_if<PrefillTiling>(&plan);
+  return prefill == nullptr || prefill->joins_quantizer;
+}
+
 }  // namespace quantern

@@ -33,6 +33,13 @@ class SharedArena {
   int size_ = 0;
 };
 
+/// The weights that a CTA asks of DRAM as its first act, ahead of its loader.
+struct Prefetch {
+  int bytes = 0;
+  /// Loads can be evict-first, but the SM's later loads queue behind them. Prefetches are neither.
+  bool by_loads = true;
+};
+
 /// Each stage of a ring has codes, and a control record: its two barriers, then any scales.
 struct RingLayout {
   int stages = 0;
@@ -85,7 +92,7 @@ struct DecodeTiling {
   /// Steps of weights in flight. Requests beyond what keeps DRAM busy only queue up, in front of
   /// the latency-bound accesses of this kernel and of the previous one.
   int window_steps = 0;
-  int prefetch_bytes = 0;
+  Prefetch prefetch;
   /// Overlapping kernels spread evenly over the SMs only if each takes a slot on every one. So CTAs
   /// ask for a slot's worth of shared memory, and idle clusters pad the grid.
   int shared_bytes = 0;
@@ -189,7 +196,8 @@ struct PrefillTile {
   /// Wide tiles take all of an SM's registers, and move them from the loaders to the math warps.
   /// Narrow ones leave room for the quantizer before or after them.
   [[nodiscard]] constexpr bool trades_registers() const { return channels > 128; }
-  [[nodiscard]] constexpr int registers() const { return channels <= 96 ? 136 : 168; }
+  [[nodiscard]] constexpr bool leaves_registers() const { return channels <= 96; }
+  [[nodiscard]] constexpr int registers() const { return leaves_registers() ? 136 : 168; }
   /// The FP32 totals of one warp.
   [[nodiscard]] constexpr int warp_total_bytes() const { return kWarpRows * channels * 4; }
 };
@@ -252,7 +260,9 @@ struct PrefillTiling {
   bool paired = false;
   int splits = 1;  ///< CTAs that share K. Each tile must then have a cluster to itself.
   int clusters = 0;
-  int prefetch_bytes = 0;
+  Prefetch prefetch;
+  /// Whether the kernel may start while the quantizer before it still runs.
+  bool joins_quantizer = true;
   int band = 1;  ///< Token tiles, or pairs of them, that are walked together to stay in L2.
 
   [[nodiscard]] constexpr PrefillTile tile() const { return kPrefillTiles[variant]; }

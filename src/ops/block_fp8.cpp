@@ -226,9 +226,11 @@ Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
   if (job.preparation != Preparation::kNone) {
     const Workspace workspace = allocate(job.workspace_bytes());
     QUANTERN_TRY(check_workspace(call, workspace, job.workspace_bytes()));
-    QUANTERN_TRY(run_preparation(job, static_cast<uint8_t*>(workspace.data),
-                                 {launch.stream, launch.overlap.step(0, 2)}));
+    Overlap first = launch.overlap.step(0, 2);
     launch.overlap = launch.overlap.step(1, 2);
+    if (!joins_quantizer(job.plan)) first.early_successor = launch.overlap.early_weights = false;
+    QUANTERN_TRY(
+        run_preparation(job, static_cast<uint8_t*>(workspace.data), {launch.stream, first}));
   }
   if constexpr (kBuiltWithCuda) {
     if (job.device.is_cuda()) {

@@ -88,8 +88,7 @@ TEST_F(Variants, EveryPrefillTileMatchesFloat64) {
       const PrefillTile tile = kPrefillTiles[variant];
       for (const int splits : {1, 2, 3, 8}) {
         if (!PrefillLayout(tile).holds_sums(tile, splits)) continue;
-        PrefillTiling tiling{
-            .variant = variant, .splits = splits, .prefetch_bytes = 32768, .band = 2};
+        PrefillTiling tiling{.variant = variant, .splits = splits, .prefetch = {32768}, .band = 2};
         tiling.clusters =
             PrefillSchedule(tiling, extents.tokens, extents.channels, extents.n_offset).tiles();
         operands.check(tiling);

@@ -37,7 +37,7 @@ def _once_on_cpu(contender: Contender) -> float:
 def _copies_and_calls(weight_bytes: int, tokens: int) -> tuple[int, int]:
     # A kernel that quantizes prefetches 4 MB at normal priority and streams the rest evict-first.
     # With few copies those lines would still be in L2 when their turn comes again.
-    least_copies = 16 if tokens < 16 else 2
+    least_copies = 32 if tokens < 16 else 2
     copies = min(max(-(-_ROTATED_BYTES // weight_bytes), least_copies), 128)
     if tokens >= 1024:  # A short burst, which the power limit does not slow.
         return min(copies, 6), min(max(copies, 4), 6)

@@ -93,8 +93,7 @@ __global__ void __maxnreg__(decode_registers(kColumns))
   // Setting up a barrier waits for the warp's loads, so the last two warps only prefetch.
   WeightPrefetch::Loads prefetch;
   if (warp >= warps - WeightPrefetch::kWarps) {
-    // A kernel that quantizes cannot afford to delay its loads of the tokens.
-    prefetch = params.prefetch.start<!kQuantizes>(work.origin.channel, work.first_block);
+    prefetch = params.prefetch.start(work.origin.channel, work.first_block);
   } else {
     const int helpers = warps - WeightPrefetch::kWarps;
     Ring(params.layout.weights).initialize(1, 4 * params.tiling.channel_groups(), warp, helpers);

@@ -1,13 +1,12 @@
 // Copies into shared memory: codes by TMA, and scales by cp.async, which takes any strides.
 #pragma once
 
-#include <bit>
-
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "device/gemm/ring.cuh"
+#include "numerics/divisor.h"
 #include "ptx/instructions.cuh"
 #include "runtime/tensor_map.h"
 
@@ -82,28 +81,29 @@ class WeightPrefetch {
     uint32_t words[2] = {};
   };
 
-  WeightPrefetch(const Rows& weights, int tile_rows, int bytes, CacheHint hint)
+  WeightPrefetch(const Rows& weights, int tile_rows, Prefetch prefetch, CacheHint hint)
       : codes_(static_cast<const uint8_t*>(weights.data)),
         row_stride_(weights.strides[0]),
         hint_(hint),
         rows_(weights.count),
         width_(weights.width),
-        shift_(std::bit_width(unsigned(bytes / kTouchBytes / tile_rows / 2))),
-        touches_(std::min(tile_rows << shift_, bytes / kTouchBytes)) {}
+        tile_rows_(tile_rows),
+        by_tile_rows_(tile_rows),
+        touches_(prefetch.bytes / kTouchBytes),
+        by_loads_(prefetch.by_loads) {}
 
-  /// kWarps consecutive warps call this. Loads can be evict-first, but the SM's later loads queue
-  /// behind them; plain prefetches are neither.
-  template <bool kByLoads = true>
+  /// kWarps consecutive warps call this.
   __device__ Loads start(int first_row, int first_block) const {
     Loads loads;
     int touch = threadIdx.x % (kWarps * kWarpSize);
 #pragma unroll
     for (uint32_t& word : loads.words) {
-      const unsigned row = first_row + (touch >> shift_);
-      const int column = first_block * kBlock + (touch & ((1 << shift_) - 1)) * kTouchBytes;
+      const int lap = by_tile_rows_.divide(touch);
+      const unsigned row = first_row + touch - lap * tile_rows_;
+      const int column = first_block * kBlock + lap * kTouchBytes;
       if (touch < touches_ && row < rows_ && column < width_) {
         const uint8_t* address = codes_ + row * row_stride_ + column;
-        if constexpr (kByLoads) {
+        if (by_loads_) {
           word = touch_256_bytes(address, uint64_t(hint_));
         } else {
           prefetch_to_l2(address);
@@ -125,14 +125,19 @@ class WeightPrefetch {
   CacheHint hint_;
   int rows_;
   int width_;
-  int shift_;  ///< log2 of the touches in each row.
+  int tile_rows_;
+  Divisor by_tile_rows_;
   int touches_;
+  bool by_loads_;
 };
 
 /// Weights that are read once should push nothing else out of L2, such as activations, or the
 /// parameters and scales of the next launches.
-inline CacheHint weight_cache_hint(int tokens) {
-  return tokens <= kFewTokens ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+/// Several tiles count as one reader while they keep in step, which a short last one does not.
+inline CacheHint weight_cache_hint(int tokens, int tile_tokens) {
+  const bool read_once =
+      tokens <= tile_tokens || (tokens <= kFewTokens && tokens % tile_tokens == 0);
+  return read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 }
 
 /// Starts copying one scale, or zero unless `exists`.
