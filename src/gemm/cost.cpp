@@ -36,7 +36,7 @@ double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
   constexpr double kQuantizeGroup = 0.0185;
   constexpr double kLoadGroup = 0.0006;
   constexpr double kWidestVariant = 0.2;
-  constexpr double kWarpgroupSharingTokenRing = 0.15;
+  constexpr double kExtraWarpgroup = 0.15;
   constexpr double kCluster = 0.12;
   constexpr double kClusterCta = 0.038;
   constexpr double kExchangeKilobyte = 0.085;
@@ -52,9 +52,9 @@ double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
 
   double total = kLaunchAndStore +
                  soft_maximum(kFirstByteLatency + streaming, quantizing + waves * steps * kStep);
-  if (!tiling.quantizes)
-    total +=
-        groups * kLoadGroup + std::max(tiling.warpgroups() - 2, 0) * kWarpgroupSharingTokenRing;
+  if (!tiling.quantizes) {
+    total += groups * kLoadGroup + std::max(tiling.warpgroups() - 2, 0) * kExtraWarpgroup;
+  }
   if (tiling.variant().columns == kMaxDecodeColumns) total += kWidestVariant;
   if (tiling.splits > 1) {
     total += kCluster + kClusterCta * tiling.splits +
