@@ -49,7 +49,7 @@ int slot_bytes(const DeviceFacts& device, int ctas) {
 
 // ---------------------------------------------------------------------------------------- decode
 
-/// TMA delivers whole groups of 8 token rows.
+/// Swizzled tokens must start at a multiple of 8 rows for each K group.
 DecodeTiling with_streamed_tokens(DecodeTiling tiling) {
   tiling.quantizes = false;
   tiling.tokens = std::max(tiling.tokens, 8 / tiling.stacked_blocks);
@@ -61,6 +61,7 @@ std::optional<DecodeTiling> with_rings(DecodeTiling tiling, int k_blocks, int by
   const int steps = tiling.steps(k_blocks);
   const int least_steps = std::min(steps, 2);
   const int step_bytes = tiling.blocks_per_step() * kBlock;
+  // Tokens come from L2, so they need a shorter ring than the weights.
   tiling.token_steps = std::clamp(bytes / 7 * 2 / (step_bytes * tiling.tokens), least_steps, steps);
   tiling.weight_steps = std::min(steps, bytes / (step_bytes * tiling.channels));
   for (; tiling.weight_steps >= least_steps; --tiling.weight_steps) {
@@ -154,6 +155,7 @@ DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const De
 
 // --------------------------------------------------------------------------------------- prefill
 
+/// Parts of K meet in the ring, so each tile needs CTAs of its own, all in one wave.
 bool can_reduce(const PrefillTiling& tiling, const GemmShape& shape, const DeviceFacts& device) {
   const PrefillTile tile = tiling.tile();
   return shape.k_blocks >= tiling.splits * tile.k_groups() &&

@@ -36,7 +36,7 @@ class SharedArena {
 /// The weights that a CTA asks of DRAM as its first act, ahead of its loader.
 struct Prefetch {
   int bytes = 0;
-  /// Loads can be evict-first, but the SM's later loads queue behind them. Prefetches are neither.
+  /// Unlike plain prefetches, loads can be evict-first; but the SM's later loads queue behind them.
   bool by_loads = true;
 };
 

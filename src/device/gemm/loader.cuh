@@ -132,8 +132,8 @@ class WeightPrefetch {
 };
 
 /// Weights that are read once should push nothing else out of L2, such as activations, or the
-/// parameters and scales of the next launches.
-/// Several tiles count as one reader while they keep in step, which a short last one does not.
+/// parameters and scales of the next launches. Several tiles count as one reader while they keep in
+/// step, which a short last one does not.
 inline CacheHint weight_cache_hint(int tokens, int tile_tokens) {
   const bool read_once =
       tokens <= tile_tokens || (tokens <= kFewTokens && tokens % tile_tokens == 0);

@@ -214,7 +214,7 @@ class PrefillKernel {
     const PrefillEpilogue<kVariant> epilogue(params_.out, params_.output_map, warp);
     if (threadIdx.x == 0 && params_.output_map.usable)
       cute::prefetch_tma_descriptor(&params_.output_map.map);
-    if (params_.splits > 1) epilogue.open_inbox(params_.splits);
+    if (params_.splits > 1) epilogue.open_inbox();
     Ring ring = make_ring(k_group, kKGroups);
     await_inputs();
 

@@ -33,10 +33,9 @@ class PrefillEpilogue {
         staging_(shared_address(constant<kLayout.staging> + warp * kWarpStagingBytes)) {}
 
   /// Each math warp calls this before any CTA of the cluster can reach `reduce`.
-  __device__ void open_inbox(int splits) const {
+  __device__ void open_inbox() const {
     if (!cute::elect_one_sync()) return;
     Barrier::init(shared_at<uint64_t>(inbox_barrier()), 1);
-    Barrier::arrive_and_expect_tx(shared_at<uint64_t>(inbox_barrier()), (splits - 1) * kTotalBytes);
     cutlass::arch::fence_barrier_init();
   }
 
@@ -72,7 +71,9 @@ class PrefillEpilogue {
                     [&](float4 quad, SharedAddress at) { push_to_cluster(at, quad, barrier); });
       return false;
     }
-    Barrier::wait(shared_at<uint64_t>(inbox_barrier()), 0);
+    auto* barrier = shared_at<uint64_t>(inbox_barrier());
+    if (lane_index() == 0) Barrier::arrive_and_expect_tx(barrier, (splits - 1) * kTotalBytes);
+    Barrier::wait(barrier, 0);
 #pragma unroll 1
     for (int sender = 1; sender < splits; ++sender, slot += kTotalBytes) add(totals, slot);
     return true;
