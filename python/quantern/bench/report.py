@@ -83,9 +83,10 @@ def write_chart(results: Sequence[Result], card: str, path: Path) -> None:
     for mode, (name, color) in enumerate((("default", "#4477aa"), ("chained", "#ee9944"))):
         places = [index + 0.4 * mode - 0.2 for index in range(len(groups))]
         speedups = [[pair[mode] for pair in pairs] for pairs in groups.values()]
-        bars = axes.bar(places, list(map(geometric_mean, speedups)), 0.38, label=name, color=color)
-        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=8)
-        for place, values in zip(places, speedups, strict=True):
+        means = [geometric_mean(values) for values in speedups]
+        axes.bar(places, means, 0.38, label=name, color=color)
+        for place, mean, values in zip(places, means, speedups, strict=True):
+            axes.text(place, 0, f"{mean:.2f}\n", ha="center", va="bottom", color="white", size=8)
             axes.plot([place] * len(values), values, ".", color="#333333", markersize=3)
     axes.axhline(1, color="#333333", linewidth=0.8)
     axes.set_xticks(range(len(groups)), list(groups))
