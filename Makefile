@@ -6,6 +6,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BUILD_TOOLS := "scikit-build-core>=0.11" "cmake>=3.25" ninja "torch>=2.11" "nvidia-cutlass>=4.2,<5"
 # Such as CMAKE_OPTIONS=-DQUANTERN_CUDA=OFF
 CMAKE_OPTIONS ?=
+EXTRAS = charts
 
 .PHONY: install demo test bench lint
 
@@ -18,8 +19,6 @@ install: $(VENV)/.build-tools
 	@echo "Building Quantern; the first time takes a few minutes."
 	CMAKE_ARGS="$(CMAKE_OPTIONS)" $(VENV)/bin/pip install --quiet --no-build-isolation \
 	  --config-settings=build-dir=build --editable ".[$(EXTRAS)]"
-
-install: EXTRAS ?= charts
 
 demo: install
 	$(VENV)/bin/quantern demo
