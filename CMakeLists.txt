@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26) # For C++20 in CUDA.
 project(quantern LANGUAGES CXX)
 
 include(CheckLanguage)
