@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quantern._library import ceil_div
+
 _ROTATED_BYTES = 256 << 20
 _REPEATS = 9
 # Lets the clocks recover from the power that the work before drew.
@@ -38,17 +40,16 @@ def _copies_and_calls(weight_bytes: int, tokens: int) -> tuple[int, int]:
     # A kernel that quantizes prefetches 4 MB at normal priority and streams the rest evict-first.
     # With few copies those lines would still be in L2 when their turn comes again.
     least_copies = 32 if tokens < 16 else 2
-    copies = min(max(-(-_ROTATED_BYTES // weight_bytes), least_copies), 128)
+    copies = min(max(ceil_div(_ROTATED_BYTES, weight_bytes), least_copies), 128)
     if tokens >= 1024:  # A short burst, which the power limit does not slow.
         return min(copies, 6), min(max(copies, 4), 6)
-    return copies, copies * -(-24 // copies)
+    return copies, copies * ceil_div(24, copies)
 
 
 def _on_gpu(contender: Contender, tokens: int) -> float:
     copies, calls = _copies_and_calls(contender.weights[0].nbytes, tokens)
-    contender.run(
-        *contender.weights
-    )  # Libraries set themselves up on first use, which cannot be captured.
+    # Libraries set themselves up on first use, which cannot be captured.
+    contender.run(*contender.weights)
     torch.cuda.synchronize()
     rotation = [[weight.clone() for weight in contender.weights] for _ in range(copies)]
     graph = torch.cuda.CUDAGraph()
