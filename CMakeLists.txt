@@ -41,7 +41,11 @@ add_library(quantern STATIC
   src/gemm/plan.cpp
   src/ops/block_fp8.cpp
   src/ops/quantize.cpp
-  src/quantize/cpu.cpp
+  src/ops/quantized_tensor.cpp
+  src/ops/row_op.cpp
+  src/rowwise/cpu.cpp
+  src/rowwise/dispatch.cpp
+  src/rowwise/plan.cpp
   src/runtime/architecture.cpp
   src/runtime/checks.cpp
   src/runtime/rows.cpp)
@@ -58,7 +62,11 @@ if(QUANTERN_CUDA)
     src/gemm/launch_decode.cu
     src/gemm/launch_pack.cu
     src/gemm/launch_prefill.cu
-    src/quantize/launch.cu
+    src/rowwise/launch_bf16.cu
+    src/rowwise/launch_dequantize.cu
+    src/rowwise/launch_fp16.cu
+    src/rowwise/launch_fp32.cu
+    src/rowwise/launch_scales.cu
     src/runtime/device.cu
     src/runtime/tensor_map.cpp)
   target_include_directories(quantern SYSTEM PRIVATE ${cutlass_root}/source/include)

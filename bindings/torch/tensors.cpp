@@ -11,10 +11,11 @@ namespace quantern::binding {
 namespace {
 
 /// Torch's numbers for its dtypes, in the order of DType.
-const std::array<int32_t, 5>& torch_dtypes() {
+const std::array<int32_t, 7>& torch_dtypes() {
   static const std::array kNumbers{aoti_torch_dtype_float32(), aoti_torch_dtype_bfloat16(),
                                    aoti_torch_dtype_float16(), aoti_torch_dtype_float8_e4m3fn(),
-                                   aoti_torch_dtype_uint8()};
+                                   aoti_torch_dtype_uint8(),   aoti_torch_dtype_int8(),
+                                   aoti_torch_dtype_int32()};
   return kNumbers;
 }
 
@@ -28,12 +29,12 @@ DType dtype_of(const char* name, const Tensor& tensor) {
   const auto* found = std::ranges::find(torch_dtypes(), number);
   if (found == torch_dtypes().end()) {
     refuse(name, std::string("has dtype ") + torch::headeronly::toString(tensor.scalar_type()) +
-                     ", expected bfloat16, float16, float32 or float8_e4m3fn");
+                     ", expected bfloat16, float16, float32, float8_e4m3fn, int8 or int32");
   }
   return static_cast<DType>(found - torch_dtypes().begin());
 }
 
-TensorView view_without_data(const char* name, const Tensor& tensor) {
+TensorView view_without_data(const char* name, const Tensor& tensor, bool may_be_scalar = false) {
   TensorView view{.dtype = dtype_of(name, tensor), .rank = static_cast<int>(tensor.dim())};
   if (tensor.is_cuda()) {
     view.device = {tensor.get_device_index()};
@@ -43,6 +44,7 @@ TensorView view_without_data(const char* name, const Tensor& tensor) {
   const int kept = std::min(view.rank, kMaxRank);
   std::copy_n(tensor.sizes().data(), kept, view.shape.begin());
   std::copy_n(tensor.strides().data(), kept, view.strides.begin());
+  if (may_be_scalar && view.rank == 0) view.shape[view.rank++] = 1;
   raise_on_failure(check_extents(name, view));
   return view;
 }
@@ -75,6 +77,24 @@ TensorView output_view(const char* name, const Tensor& tensor) {
   TensorView view = view_without_data(name, tensor);
   view.data = tensor.mutable_data_ptr();
   return view;
+}
+
+TensorView scale_view(const char* name, const Tensor& tensor) {
+  TensorView view = view_without_data(name, tensor, true);
+  view.data = const_cast<void*>(tensor.const_data_ptr());
+  return view;
+}
+
+std::optional<TensorView> input_view(const char* name, const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(input_view(name, *tensor)) : std::nullopt;
+}
+
+std::optional<TensorView> output_view(const char* name, const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(output_view(name, *tensor)) : std::nullopt;
+}
+
+std::optional<TensorView> scale_view(const char* name, const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(scale_view(name, *tensor)) : std::nullopt;
 }
 
 Tensor allocate(TensorView& view) {

@@ -20,6 +20,12 @@ void raise_on_failure(const Status& status);
 /// `name` is for error messages. A tensor that is only read stays shared if it is copy-on-write.
 TensorView input_view(const char* name, const Tensor& tensor);
 TensorView output_view(const char* name, const Tensor& tensor);
+/// Also takes a tensor of no dimensions, as checkpoints store a single scale.
+TensorView scale_view(const char* name, const Tensor& tensor);
+
+std::optional<TensorView> input_view(const char* name, const std::optional<Tensor>& tensor);
+std::optional<TensorView> output_view(const char* name, const std::optional<Tensor>& tensor);
+std::optional<TensorView> scale_view(const char* name, const std::optional<Tensor>& tensor);
 
 /// A new tensor with the dtype, device, shape and strides of `view`, whose data it then sets.
 Tensor allocate(TensorView& view);

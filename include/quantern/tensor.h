@@ -8,10 +8,10 @@
 
 namespace quantern {
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kUInt8 };
+enum class DType { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kUInt8, kInt8, kInt32 };
 
 constexpr int size_in_bytes(DType dtype) {
-  if (dtype == DType::kFloat32) return 4;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
   return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
 }
 

@@ -1,16 +1,40 @@
 """Kernels for quantized language models."""
 
 from quantern import nn
-from quantern.ops import block_fp8_gemm, block_fp8_linear, quantize_block_fp8, quantize_group_fp8
+from quantern.ops import block_fp8_gemm, block_fp8_linear
 from quantern.options import Overlap, is_batch_invariant, set_batch_invariant
+from quantern.quantizers import PerGroup, PerTensor, PerToken, Quantizer, Static
+from quantern.rows import (
+    dequantize,
+    gelu_mul,
+    hadamard,
+    quantize_block_fp8,
+    quantize_channels,
+    quantize_group_fp8,
+    quantize_rows,
+    rms_norm,
+    silu_mul,
+)
 
 __all__ = [
     "Overlap",
+    "PerGroup",
+    "PerTensor",
+    "PerToken",
+    "Quantizer",
+    "Static",
     "block_fp8_gemm",
     "block_fp8_linear",
+    "dequantize",
+    "gelu_mul",
+    "hadamard",
     "is_batch_invariant",
     "nn",
     "quantize_block_fp8",
+    "quantize_channels",
     "quantize_group_fp8",
+    "quantize_rows",
+    "rms_norm",
     "set_batch_invariant",
+    "silu_mul",
 ]

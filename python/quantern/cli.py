@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from quantern.bench import report
-from quantern.bench.cases import FAMILIES, Case, Shape, standard_shapes
+from quantern.bench.cases import FAMILIES, Case, parse_shape, select_cases
 from quantern.bench.measure import default_device, device_name, measure
 from quantern.demo import run_demo
 
@@ -24,13 +24,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="run a block-FP8 layer beside torch's BF16 one")
     bench = commands.add_parser("bench", help="time ops beside their peers")
-    bench.add_argument("families", nargs="*", metavar="FAMILY", help=" or ".join(FAMILIES))
+    bench.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(FAMILIES))
     bench.add_argument(
         "--shapes",
         nargs="+",
-        metavar="MxNxK",
-        help="tokens x outputs x inputs, such as 1x4096x4096",
+        metavar="SHAPE",
+        help="tokens x outputs x inputs, such as 1x4096x4096; for row ops tokens x width",
     )
+    bench.add_argument("--no-peers", action="store_true", help="time only Quantern")
     bench.add_argument("--csv", type=Path, metavar="FILE", help="write the results here")
     bench.add_argument("--chart", type=Path, metavar="FILE", help=", ".join(_CHART_TYPES))
     for command in (demo, bench):
@@ -39,14 +40,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _cases(arguments: argparse.Namespace, device: torch.device) -> list[Case]:
-    for family in arguments.families:
-        if family not in FAMILIES:
-            raise ValueError(f"family is {family!r}, expected {' or '.join(FAMILIES)}")
-    shapes = [Shape.parse(text) for text in arguments.shapes or ()]
+    shapes = [parse_shape(text) for text in arguments.shapes or ()]
+    cases = select_cases(arguments.families, shapes)
     if not shapes and device.type == "cpu":
         raise ValueError("the standard cases need a GPU; give --shapes to time the CPU backend")
-    families = arguments.families or FAMILIES
-    return [Case(name, shape) for name in families for shape in shapes or standard_shapes(name)]
+    return cases
 
 
 def _prepare_outputs(arguments: argparse.Namespace) -> None:
@@ -66,7 +64,7 @@ def _bench(arguments: argparse.Namespace, device: torch.device, console: Console
     _prepare_outputs(arguments)
     card, version = device_name(device), report.source_version()
     progress = track(cases, "Timing", console=Console(stderr=True), transient=True)
-    results = [measure(case, device) for case in progress]
+    results = [measure(case, device, not arguments.no_peers) for case in progress]
 
     console.print(report.table(results, card))
     failures = {name: reason for result in results for name, reason in result.failures.items()}

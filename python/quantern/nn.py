@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantern._library import BLOCK, ceil_div
-from quantern.ops import block_fp8_linear, quantize_block_fp8
+from quantern._outputs import BLOCK, ceil_div
+from quantern.ops import block_fp8_linear
+from quantern.rows import quantize_block_fp8
 
 _K_STEP = 16
 

@@ -2,7 +2,7 @@
 
 import enum
 
-from quantern import _library
+from quantern import _flags
 
 _batch_invariant = False
 
@@ -15,9 +15,9 @@ class Overlap(enum.IntEnum):
 
     NONE = 0
     """Safe beside any kernel."""
-    EARLY_WEIGHTS = _library.EARLY_WEIGHTS
+    EARLY_WEIGHTS = _flags.EARLY_WEIGHTS
     """No kernel that may still be running writes the weights or their scales."""
-    EARLY_SUCCESSOR = _library.EARLY_SUCCESSOR
+    EARLY_SUCCESSOR = _flags.EARLY_SUCCESSOR
     """The next kernel on the stream is Quantern's."""
     CHAINED = EARLY_WEIGHTS | EARLY_SUCCESSOR
     """Both."""

@@ -25,6 +25,10 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high, DType dty
              : reinterpret_bits<uint32_t>(__nv_bfloat162_raw(__floats2bfloat162_rn(low, high)));
 }
 
+__device__ __forceinline__ float widen_fp8(uint8_t code) {
+  return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
+}
+
 /// Rounds to nearest even and saturates. NaN becomes 0x7F.
 __device__ __forceinline__ uint32_t fp8_pair(float low, float high) {
   return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);

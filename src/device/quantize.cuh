@@ -1,100 +1,93 @@
-// Group quantization of 16-bit rows, a chunk per thread. Every fused and unfused path calls this.
+// From vectors of values to their extent and their codes. Every fused and unfused path calls this.
 #pragma once
 
-#include "device/convert.cuh"
-#include "device/thread.cuh"
+#include "device/vector.cuh"
 #include "numerics/scale.h"
-#include "ptx/instructions.cuh"
-#include "runtime/rows.h"
 
 namespace quantern {
 
-/// kChunk consecutive 16-bit values.
-struct Chunk {
-  uint32_t pairs[kChunk / 2];
-};
+using Codes = Vector<uint8_t>;
 
-struct QuantizedChunk {
-  uint4 codes;
-  float scale;
-};
-
-/// Reads one row of a tensor. Whatever lies outside the tensor reads as zero.
-class RowReader {
- public:
-  __device__ RowReader(const Rows& rows, int row)
-      : start_(pinned(&rows.at<uint16_t>(row, 0))),
-        stride_(rows.column_stride),
-        width_(pinned(row < rows.count ? rows.width : 0)),
-        vector_width_(pinned(rows.vectorizable ? width_ / kChunk * kChunk : 0)) {}
-
-  /// Called ahead of a wait, this gets the address arithmetic and any TLB miss out of the way.
-  __device__ void prefetch(int column) const {
-    if (unsigned(column) < vector_width_) prefetch_to_l2(start_ + column);
-  }
-
-  /// `column` is a multiple of kChunk.
-  __device__ Chunk load(int column, bool wanted = true) const {
-    Chunk chunk{};
-    if (wanted && unsigned(column) < vector_width_) {
-      const auto* vectors = reinterpret_cast<const uint4*>(start_ + column);
-      const uint4 low = __ldca(vectors);
-      const uint4 high = __ldca(vectors + 1);
-      chunk = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-    } else if (wanted && unsigned(column) < width_) {
-      // A loop that shifts the pairs along keeps this rare path short and in registers.
-#pragma unroll 1
-      for (int at = column; at < column + kChunk; at += 2) {
+/// The largest magnitude in kCount vectors, as magnitude_bits. It is NaN if any value is.
+template <int kCount, class T>
+__device__ __forceinline__ uint32_t peak_of(const Vector<T>* vectors) {
+  constexpr int kWords = Vector<T>::kWords;
+  uint32_t peaks[kCount * kWords];
+  memcpy(peaks, vectors, sizeof(peaks));
 #pragma unroll
-        for (int i = 1; i < kChunk / 2; ++i) chunk.pairs[i - 1] = chunk.pairs[i];
-        chunk.pairs[kChunk / 2 - 1] = element(at) | element(at + 1) << 16;
-      }
+  for (int i = kCount * kWords - 1; i > 0; --i) {
+    peaks[(i - 1) / 2] = max_magnitude<kDTypeOf<T>>(peaks[(i - 1) / 2], peaks[i]);
+  }
+  if constexpr (sizeof(T) == 4) {
+    return magnitude_bits(__uint_as_float(peaks[0]));
+  } else {
+    return magnitude_bits(
+        widen_pair(max_magnitude<kDTypeOf<T>>(peaks[0], peaks[0] << 16), kDTypeOf<T>).y);
+  }
+}
+
+template <CodeFormat kFormat, int kCount, class T>
+__device__ __forceinline__ Extent extent_of(const Vector<T>* vectors) {
+  if constexpr (kFormat == CodeFormat::kInt8WithZeroPoint) {
+    Extent extent;
+#pragma unroll
+    for (int v = 0; v < kCount; ++v) {
+#pragma unroll
+      for (const float value : widen(vectors[v]).at) extent.include(value);
     }
-    return chunk;
+    return extent;
+  } else {
+    return {peak_of<kCount>(vectors)};
   }
+}
 
- private:
-  __device__ uint32_t element(int column) const {
-    return column < width_ ? __ldca(start_ + column * stride_) : 0;
+/// Replaces each side that kFormat uses by `reduce(side)`.
+template <CodeFormat kFormat, class Reduce>
+__device__ __forceinline__ Extent reduced(Extent extent, Reduce reduce) {
+  return {reduce(extent.above),
+          kFormat == CodeFormat::kInt8WithZeroPoint ? reduce(extent.below) : 0};
+}
+
+/// Whole warps call this together. Each run of `lanes` lanes, a power of two, gets its maximum.
+__device__ __forceinline__ uint32_t max_over_lanes(uint32_t value, int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance < lanes) value = max(value, __shfl_xor_sync(~0U, value, distance));
   }
+  return value;
+}
 
-  const uint16_t* start_;
-  int64_t stride_;
-  unsigned width_;
-  unsigned vector_width_;
-};
+/// The quotient of a value under a capped or static scale is clamped to this, lest it overflow.
+inline constexpr float kMaxQuotient = 0x1p20F;
 
-/// Whole warps call this together. Each run of `lanes` (4 or 8) lanes holds one group.
-__device__ __forceinline__ QuantizedChunk quantize_chunk(const Chunk& chunk, DType dtype, int lanes,
-                                                         bool power_of_two) {
-  constexpr uint32_t kMagnitudes = 0x7FFF7FFF;
-  uint32_t peaks = 0;
+/// Whether `encode` is exact for a static scale and zero point. It is for every dynamic one.
+__device__ __forceinline__ bool can_encode(float scale, int32_t zero_point) {
+  constexpr int kFar = kMaxQuotient / 2;
+  return scale > 0x1p-60F && scale < 0x1p60F && zero_point > -kFar && zero_point < kFar;
+}
+
+/// `clamps` if a value may lie outside the extent that the coding was made for.
+template <CodeFormat kFormat, class T>
+__device__ __forceinline__ Codes encode(const Vector<T>& vector, Coding coding, bool clamps) {
+  Floats values = widen(vector);
 #pragma unroll
-  for (const uint32_t pair : chunk.pairs) peaks = __vmaxu2(peaks, pair & kMagnitudes);
-  uint32_t peak = max(peaks >> 16, peaks & 0xFFFF);
-  peak = max(peak, __shfl_xor_sync(~0U, peak, 1));
-  peak = max(peak, __shfl_xor_sync(~0U, peak, 2));
-  peak = max(peak, __shfl_xor_sync(~0U, peak, lanes / 2));
-  const float scale = fp8_scale(magnitude_bits(widen(peak, dtype)), power_of_two);
-
-  // One correction step gives the codes of an IEEE division; the tests try every 16-bit input. The
-  // excess is subtracted, rather than a remainder added, to keep the sign of -0.
-  const float reciprocal = approximate_reciprocal(scale);
-  const auto divide = [&](float value) {
-    const float estimate = value * reciprocal;
-    const float excess = fmaf(estimate, scale, -value);
-    return fmaf(-excess, reciprocal, estimate);
-  };
-  const auto encode = [&](DType known_dtype) {
-    uint32_t words[kChunk / 4] = {};
+  for (float& value : values.at) {
+    if (clamps) value = clamp_magnitude(value, coding.by_scale.divisor() * kMaxQuotient);
+    value = coding.by_scale(value);
+  }
+  Codes codes;
 #pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) {
-      const float2 values = widen_pair(chunk.pairs[i], known_dtype);
-      words[i / 2] |= fp8_pair(divide(values.x), divide(values.y)) << (i % 2 * 16);
+  for (int word = 0; word < codes.kWords; ++word) {
+    const float* four = values.at + 4 * word;
+    if constexpr (kFormat == CodeFormat::kFp8) {
+      codes.words[word] = fp8_pair(four[0], four[1]) | fp8_pair(four[2], four[3]) << 16;
+    } else {
+      const int shift = kFormat == CodeFormat::kInt8WithZeroPoint ? coding.zero_point : 0;
+      const auto code = [&](int i) { return __float2int_rn(four[i]) + shift; };
+      codes.words[word] = push_int8_pair(push_int8_pair(0, code(2), code(3)), code(0), code(1));
     }
-    return uint4{words[0], words[1], words[2], words[3]};
-  };
-  return {dtype == DType::kFloat16 ? encode(DType::kFloat16) : encode(DType::kBFloat16), scale};
+  }
+  return codes;
 }
 
 }  // namespace quantern

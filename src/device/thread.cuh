@@ -34,16 +34,4 @@ __device__ __forceinline__ T* shared_at(SharedAddress address) {
   return reinterpret_cast<T*>(shared_base() + int(address - shared_address(0)));
 }
 
-/// Computes `value` here and keeps it. Left alone, the compiler moves the arithmetic to where it is
-/// used, which may be an inner loop or the latency-bound code after a wait.
-template <class T>
-__device__ __forceinline__ T pinned(T value) {
-  if constexpr (sizeof(T) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
-  return value;
-}
-
 }  // namespace quantern

@@ -43,11 +43,9 @@ Status launch_block_gemm(const GemmProblem& problem, const DecodeTiling& tiling,
                       .by_splits = Divisor(tiling.splits),
                       .out = problem.out,
                       .x = problem.tokens};
-  QUANTERN_TRY(encode_operand_maps(problem.weights, params.weight_boxes, tiling.stacked_blocks,
-                                   params.weight_maps));
+  QUANTERN_TRY(encode_operand_maps(problem.weights, params.weight_boxes, params.weight_maps));
   if (!tiling.quantizes) {
-    QUANTERN_TRY(encode_operand_maps(problem.tokens, params.token_boxes, tiling.blocks_per_step(),
-                                     params.token_maps));
+    QUANTERN_TRY(encode_operand_maps(problem.tokens, params.token_boxes, params.token_maps));
   }
   const auto variant =
       std::ranges::find(kDecodeVariants, tiling.variant()) - kDecodeVariants.begin();

@@ -36,8 +36,8 @@ Status launch_block_gemm(const GemmProblem& problem, const PrefillTiling& tiling
       .token_scales = problem.token_scales,
       .by_splits = Divisor(tiling.splits),
       .out = out};
-  QUANTERN_TRY(encode_operand_maps(problem.weights, params.weight_boxes, 1, params.weight_maps));
-  QUANTERN_TRY(encode_operand_maps(problem.tokens, params.token_boxes, 1, params.token_maps));
+  QUANTERN_TRY(encode_operand_maps(problem.weights, params.weight_boxes, params.weight_maps));
+  QUANTERN_TRY(encode_operand_maps(problem.tokens, params.token_boxes, params.token_maps));
   // TMA stores whole, aligned 16-byte units, and takes no negative coordinate.
   if (out.vectorizable && out.channels % 8 == 0 && schedule.lead() == 0) {
     const int boxes = tile.channels / tile.store_rounds / tile.store_columns();

@@ -224,4 +224,21 @@ GemmPlan plan_gemm(const PlanRequest& request, const DeviceFacts& device) {
       *choice.plan());
 }
 
+const GemmPlan& remembered_plan(const PlanRequest& request, Device device,
+                                const DeviceFacts& facts) {
+  struct Entry {
+    PlanRequest request;
+    Device device;
+    GemmPlan plan;
+  };
+  thread_local std::array<Entry, 16> entries;
+  thread_local size_t oldest = 0;
+  for (const Entry& entry : entries) {
+    if (entry.request == request && entry.device == device) return entry.plan;
+  }
+  Entry& entry = entries[oldest++ % entries.size()];
+  entry = {request, device, plan_gemm(request, facts)};
+  return entry.plan;
+}
+
 }  // namespace quantern

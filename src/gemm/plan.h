@@ -1,6 +1,7 @@
 // Chooses a kernel and its tiling. A pure function of the shape and the device, with no CUDA in it.
 #pragma once
 
+#include <utility>
 #include <variant>
 
 #include "gemm/tiling.h"
@@ -34,14 +35,20 @@ using GemmPlan = std::variant<DecodeTiling, PrefillTiling>;
 /// There is a plan for every shape.
 GemmPlan plan_gemm(const PlanRequest& request, const DeviceFacts& device);
 
+/// Planning takes up to several microseconds, and a model asks for the same few plans all the time.
+const GemmPlan& remembered_plan(const PlanRequest& request, Device device,
+                                const DeviceFacts& facts);
+
 inline bool quantizes(const GemmPlan& plan) {
   const auto* decode = std::get_if<DecodeTiling>(&plan);
   return decode != nullptr && decode->quantizes;
 }
 
-inline bool joins_quantizer(const GemmPlan& plan) {
+/// The flags of a kernel that prepares the GEMM's tokens, and of the GEMM after it.
+inline std::pair<Overlap, Overlap> overlap_with_preparation(const GemmPlan& plan, Overlap call) {
   const auto* prefill = std::get_if<PrefillTiling>(&plan);
-  return prefill == nullptr || prefill->joins_quantizer;
+  if (prefill == nullptr || prefill->joins_quantizer) return {call.step(0, 2), call.step(1, 2)};
+  return {{.early_weights = call.early_weights}, {.early_successor = call.early_successor}};
 }
 
 }  // namespace quantern

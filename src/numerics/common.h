@@ -10,6 +10,14 @@
 #define QUANTERN_HOST_DEVICE inline
 #endif
 
+#ifdef __CUDA_ARCH__
+#define QUANTERN_UNROLL _Pragma("unroll")
+#define QUANTERN_NO_UNROLL _Pragma("unroll 1")
+#else
+#define QUANTERN_NO_UNROLL
+#define QUANTERN_UNROLL
+#endif
+
 namespace quantern {
 
 /// The side of a weight's scale block, and the K step of every GEMM.
@@ -32,6 +40,20 @@ QUANTERN_HOST_DEVICE To reinterpret_bits(From from) {
   To to;
   memcpy(&to, &from, sizeof(To));
   return to;
+}
+
+/// Has device code compute `value` here and keep it. Left alone, the compiler moves the arithmetic
+/// to where it is used, which may be an inner loop or the latency-bound code after a wait.
+template <class T>
+QUANTERN_HOST_DEVICE T pinned(T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
+  return value;
 }
 
 }  // namespace quantern

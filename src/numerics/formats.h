@@ -63,4 +63,18 @@ inline uint16_t encode_16bit(float value, DType dtype) {
   return dtype == DType::kFloat16 ? Float16::encode(value) : BFloat16::encode(value);
 }
 
+inline void write_float(void* data, DType dtype, int64_t index, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<uint16_t*>(data)[index] = encode_16bit(value, dtype);
+  }
+}
+
+inline float round_to(DType dtype, float value) {
+  if (dtype == DType::kFloat32) return value;
+  const uint16_t code = encode_16bit(value, dtype);
+  return read_float(&code, dtype, 0);
+}
+
 }  // namespace quantern

@@ -4,7 +4,7 @@
 
 #include "gemm/backends.h"
 #include "gemm/plan.h"
-#include "quantize/backends.h"
+#include "rowwise/dispatch.h"
 #include "runtime/checks.h"
 
 namespace quantern {
@@ -17,6 +17,7 @@ enum class Preparation { kNone, kPack, kQuantize };
 struct Job {
   GemmProblem problem;
   Device device;
+  std::array<Argument, 5> inputs;
   GemmPlan plan;
   Preparation preparation = Preparation::kNone;
 
@@ -30,10 +31,6 @@ struct Job {
     return code_bytes() + (preparation == Preparation::kQuantize ? 4 * scales : 0);
   }
 };
-
-Argument bias_of(const BlockFp8Weight& weight) {
-  return {"bias", weight.bias ? &*weight.bias : nullptr};
-}
 
 BlockScales scales_of(const Rows& rows) {
   return {rows.matrix<const float>(), rows.count, rows.width};
@@ -56,7 +53,7 @@ Status check_weight(const BlockFp8Weight& weight, GemmProblem& problem) {
   }
   // A memory-mapped checkpoint may hold a weight at any address, so the CPU takes those.
   QUANTERN_TRY(codes.check_layout(
-      weight.codes.device.is_cuda() ? rows.vectorizable : rows.column_stride == 1,
+      weight.codes.device.is_cuda() ? rows.vectorizable() : rows.column_stride == 1,
       "rows must be dense, and 16-byte aligned on a GPU"));
   QUANTERN_TRY(scales.check({DType::kFloat32}));
   QUANTERN_TRY(scales.check_shape({ceil_div(problem.n_offset + rows.count, kBlock),
@@ -82,52 +79,46 @@ Status check_operands(const Argument& input, const BlockFp8Weight& weight, const
                  .dtype = out.dtype,
                  .tokens = rows.count,
                  .channels = rows.width,
-                 .vectorizable = rows.vectorizable};
+                 .vectorizable = rows.vectorizable()};
   if (weight.bias) {
-    QUANTERN_TRY(bias_of(weight).check({out.dtype}));
-    QUANTERN_TRY(bias_of(weight).check_shape({rows.width}));
+    const Argument bias{"bias", &*weight.bias};
+    QUANTERN_TRY(bias.check({out.dtype}));
+    QUANTERN_TRY(bias.check_shape({rows.width}));
     problem.out.bias = rows_of(*weight.bias).matrix<const uint16_t>();
   }
   return {};
 }
 
-/// Planning takes up to several microseconds, and a model asks for the same few plans all the time.
-[[maybe_unused]] const GemmPlan& remembered_plan(const PlanRequest& request, Device device,
-                                                 const DeviceFacts& facts) {
-  struct Entry {
-    PlanRequest request;
-    Device device;
-    GemmPlan plan;
-  };
-  thread_local std::array<Entry, 16> entries;
-  thread_local size_t oldest = 0;
-  for (const Entry& entry : entries) {
-    if (entry.request == request && entry.device == device) return entry.plan;
-  }
-  Entry& entry = entries[oldest++ % entries.size()];
-  entry = {request, device, plan_gemm(request, facts)};
-  return entry.plan;
-}
-
-/// Requires checked arguments.
-void plan(Job& job, Device device, const GemmOptions& options, bool may_quantize) {
+/// The last checks, once each tensor has passed its own, and then the plan.
+template <class Call>
+Status place_and_plan(const Call& call, const Argument& input, const Argument& input_scales,
+                      Job& job) {
+  job.inputs = {{input,
+                 input_scales,
+                 {"weight", &call.weight.codes},
+                 {"weight_scale", &call.weight.scales},
+                 optional_argument("bias", call.weight.bias)}};
+  QUANTERN_TRY(check_placement(job.inputs, std::array{Argument{"out", &call.out}}));
   const GemmProblem& problem = job.problem;
-  job.device = device;
-  if (job.empty()) return;
+  const Device device = job.device = input.tensor->device;
+  const bool may_quantize = input_scales.tensor == nullptr;
+  if (job.empty()) return {};
   if constexpr (kBuiltWithCuda) {
     if (device.is_cuda()) {
       const GemmShape shape{problem.out.tokens, problem.out.channels, problem.weight_scales.blocks,
                             problem.n_offset};
-      job.plan =
-          remembered_plan({shape, options.batch_invariant, may_quantize, options.launch.overlap},
-                          device, device_facts(device));
+      job.plan = remembered_plan(
+          {shape, call.options.batch_invariant, may_quantize, call.options.launch.overlap}, device,
+          device_facts(device));
     }
   }
   if (may_quantize) {
     if (!quantizes(job.plan)) job.preparation = Preparation::kQuantize;
-  } else if (device.is_cuda() && !(problem.tokens.evenly_spaced() && problem.tokens.vectorizable)) {
+  } else if (device.is_cuda() &&
+             !(problem.tokens.evenly_spaced() && problem.tokens.vectorizable())) {
     job.preparation = Preparation::kPack;
   }
+  return {};
 }
 
 Status prepare(const BlockFp8Gemm& call, Job& job) {
@@ -140,14 +131,7 @@ Status prepare(const BlockFp8Gemm& call, Job& job) {
   const Rows scale_rows = rows_of(call.a_scales);
   QUANTERN_TRY(scales.check_layout(scale_rows.evenly_spaced(), "rows must be evenly spaced"));
   job.problem.token_scales = scales_of(scale_rows);
-  QUANTERN_TRY(check_placement({a,
-                                scales,
-                                {"weight", &call.weight.codes},
-                                {"weight_scale", &call.weight.scales},
-                                bias_of(call.weight)},
-                               {{"out", &call.out}}));
-  plan(job, call.a.device, call.options, false);
-  return {};
+  return place_and_plan(call, a, scales, job);
 }
 
 Status prepare(const BlockFp8Linear& call, Job& job) {
@@ -155,35 +139,20 @@ Status prepare(const BlockFp8Linear& call, Job& job) {
   QUANTERN_TRY(x.check({DType::kBFloat16, DType::kFloat16}));
   QUANTERN_TRY((Argument{"out", &call.out}.check({call.x.dtype})));
   QUANTERN_TRY(check_operands(x, call.weight, call.out, job.problem));
-  QUANTERN_TRY(check_placement({x,
-                                {"weight", &call.weight.codes},
-                                {"weight_scale", &call.weight.scales},
-                                bias_of(call.weight)},
-                               {{"out", &call.out}}));
   job.problem.power_of_two_scales = call.power_of_two_scales;
-  plan(job, call.x.device, call.options, true);
-  return {};
+  return place_and_plan(call, x, {"a_scale"}, job);
 }
 
-Argument input_of(const BlockFp8Gemm& call) { return {"a", &call.a}; }
-Argument input_of(const BlockFp8Linear& call) { return {"x", &call.x}; }
-Argument input_scales_of(const BlockFp8Gemm& call) { return {"a_scale", &call.a_scales}; }
-Argument input_scales_of(const BlockFp8Linear& /*call*/) { return {"a_scale", nullptr}; }
-
-template <class Call>
-Status check_workspace(const Call& call, const Workspace& workspace, int64_t needed) {
+Status check_workspace(const Job& job, const TensorView& out, const Workspace& workspace) {
+  const int64_t needed = job.workspace_bytes();
   const auto address = reinterpret_cast<uintptr_t>(workspace.data);
   if (workspace.bytes < needed || address == 0 || address % 16 != 0) {
     return invalid_argument("workspace has ", workspace.bytes, " bytes at address ", workspace.data,
                             ", expected ", needed, " bytes aligned to 16");
   }
   const TensorView used = contiguous_view(workspace.data, DType::kUInt8, {needed});
-  return check_apart({"workspace", &used}, {input_of(call),
-                                            input_scales_of(call),
-                                            {"weight", &call.weight.codes},
-                                            {"weight_scale", &call.weight.scales},
-                                            bias_of(call.weight),
-                                            {"out", &call.out}});
+  QUANTERN_TRY(check_apart({"workspace", &used}, job.inputs));
+  return check_apart({"workspace", &used}, std::array{Argument{"out", &out}});
 }
 
 /// Fills the workspace, and points the problem at it.
@@ -201,12 +170,14 @@ Status run_preparation(Job& job, uint8_t* workspace, const Launch& launch) {
                                       {input.count, problem.weight_scales.blocks});
   scales.strides = {1, input.count};  // The GEMM loads one block of many tokens at a time.
   problem.token_scales = scales_of(rows_of(scales));
-  return quantize({.input = input,
-                   .codes = problem.tokens,
-                   .scales = rows_of(scales),
-                   .column_offset = problem.k_offset,
-                   .power_of_two = problem.power_of_two_scales},
-                  job.device, launch);
+  RowProblem quantizer{.scaling = Scaling::kGroup,
+                       .width = input.width,
+                       .power_of_two = problem.power_of_two_scales,
+                       .input = input,
+                       .codes = problem.tokens,
+                       .grid = make_grid({1, kBlock}, problem.k_offset, input)};
+  quantizer.grid.scales = rows_of(scales);
+  return dispatch(quantizer, job.device, launch);
 }
 
 template <class Call>
@@ -225,10 +196,9 @@ Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
   Launch launch = call.options.launch;
   if (job.preparation != Preparation::kNone) {
     const Workspace workspace = allocate(job.workspace_bytes());
-    QUANTERN_TRY(check_workspace(call, workspace, job.workspace_bytes()));
-    Overlap first = launch.overlap.step(0, 2);
-    launch.overlap = launch.overlap.step(1, 2);
-    if (!joins_quantizer(job.plan)) first.early_successor = launch.overlap.early_weights = false;
+    QUANTERN_TRY(check_workspace(job, call.out, workspace));
+    const auto [first, second] = overlap_with_preparation(job.plan, launch.overlap);
+    launch.overlap = second;
     QUANTERN_TRY(
         run_preparation(job, static_cast<uint8_t*>(workspace.data), {launch.stream, first}));
   }

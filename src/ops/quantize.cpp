@@ -1,57 +1,40 @@
 #include "quantern/quantize.h"
-#include "quantize/backends.h"
-#include "runtime/checks.h"
+
+#include "ops/quantized_tensor.h"
+#include "quantern/row_op.h"
+#include "rowwise/dispatch.h"
 
 namespace quantern {
-namespace {
 
-Status check_tensors(const Argument& input, const Argument& codes, const Argument& scales) {
-  QUANTERN_TRY(codes.check({DType::kFloat8E4M3}));
-  QUANTERN_TRY(scales.check({DType::kFloat32}));
-  QUANTERN_TRY(codes.check_rows_like(*input.tensor, rows_of(*input.tensor).width));
-  return check_placement({input}, {codes, scales});
+Status dequantize(const QuantizedTensor& tensor, const TensorView& out, const Launch& launch) {
+  const Argument codes{"codes", &tensor.codes};
+  const Argument output{"out", &out};
+  QUANTERN_TRY(check_extents(codes.name, tensor.codes));
+  const int64_t width = tensor.codes.shape[tensor.codes.rank - 1];
+  DequantizeProblem problem;
+  QUANTERN_TRY(check_quantized(tensor, tensor.codes, width, problem.grid));
+  QUANTERN_TRY(output.check({DType::kBFloat16, DType::kFloat16, DType::kFloat32}));
+  QUANTERN_TRY(output.check_rows_like(tensor.codes, width));
+  QUANTERN_TRY(check_placement(
+      {{codes, {"scales", &tensor.scales}, optional_argument("zero_points", tensor.zero_points)}},
+      {&output, 1}));
+  problem.codes = rows_of(tensor.codes);
+  problem.out = rows_of(out);
+  return dispatch(problem, out.device, launch);
 }
-
-}  // namespace
 
 Status quantize_group_fp8(const TensorView& x, const TensorView& codes, const TensorView& scales,
                           const GroupQuantization& options, const Launch& launch) {
-  if (options.group_size != 64 && options.group_size != 128) {
-    return invalid_argument("group_size is ", options.group_size, ", expected 64 or 128");
-  }
-  QUANTERN_TRY(check_offset("offset", options.offset, kChunk, options.group_size));
-  const Argument input{"x", &x};
-  const Argument scale_output{"scales", &scales};
-  QUANTERN_TRY(input.check({DType::kBFloat16, DType::kFloat16}));
-  QUANTERN_TRY(check_tensors(input, {"codes", &codes}, scale_output));
-  const Rows rows = rows_of(x);
-  QUANTERN_TRY(
-      scale_output.check_rows_like(x, ceil_div(options.offset + rows.width, options.group_size)));
-  return quantize({.input = rows,
-                   .codes = rows_of(codes),
-                   .scales = rows_of(scales),
-                   .group_columns = static_cast<int>(options.group_size),
-                   .column_offset = static_cast<int>(options.offset),
-                   .power_of_two = options.power_of_two_scales},
-                  x.device, launch);
+  const Quantizer quantizer{.result = {codes, scales, {}, {1, options.group_size}, options.offset},
+                            .power_of_two_scales = options.power_of_two_scales};
+  return run(RowOp{.x = x, .quantizer = quantizer, .launch = launch});
 }
 
 Status quantize_block_fp8(const TensorView& weight, const TensorView& codes,
                           const TensorView& scales, bool power_of_two_scales, CUstream_st* stream) {
-  const Argument input{"weight", &weight};
-  const Argument scale_output{"scales", &scales};
-  QUANTERN_TRY(input.check({DType::kBFloat16, DType::kFloat16, DType::kFloat32}));
-  QUANTERN_TRY(input.check_rank(2));
-  QUANTERN_TRY(check_tensors(input, {"codes", &codes}, scale_output));
-  const Rows rows = rows_of(weight);
-  QUANTERN_TRY(
-      scale_output.check_shape({ceil_div(rows.count, kBlock), ceil_div(rows.width, kBlock)}));
-  return quantize({.input = rows,
-                   .codes = rows_of(codes),
-                   .scales = rows_of(scales),
-                   .group_rows = kBlock,
-                   .power_of_two = power_of_two_scales},
-                  weight.device, {.stream = stream});
+  const Quantizer quantizer{.result = {codes, scales, {}, kPerBlock},
+                            .power_of_two_scales = power_of_two_scales};
+  return run(RowOp{.x = weight, .quantizer = quantizer, .launch = {stream}});
 }
 
 }  // namespace quantern

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "quantern/tensor.h"
+
 namespace quantern {
 
 /// Harmless at any time, even on data that another kernel is writing, since L2 is coherent.
@@ -29,6 +31,38 @@ __device__ __forceinline__ float approximate_reciprocal(float value) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
   return reciprocal;
+}
+
+__device__ __forceinline__ float approximate_exp2(float value) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value));
+  return power;
+}
+
+/// The larger magnitude, with either sign, of two floats or of each half of two pairs. Unlike fmax,
+/// it keeps a NaN.
+template <DType kDType>
+__device__ __forceinline__ uint32_t max_magnitude(uint32_t first, uint32_t second) {
+  if constexpr (kDType == DType::kFloat32) {
+    asm("max.NaN.xorsign.abs.f32 %0, %0, %1;" : "+r"(first) : "r"(second));
+  } else if constexpr (kDType == DType::kFloat16) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  }
+  return first;
+}
+
+/// Clamps to [-limit, limit], and keeps a NaN.
+__device__ __forceinline__ float clamp_magnitude(float value, float limit) {
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+/// Saturates two integers to INT8, and shifts them into `word` from below.
+__device__ __forceinline__ uint32_t push_int8_pair(uint32_t word, int low, int high) {
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+  return word;
 }
 
 /// Transposes an 8x8 matrix of 16-bit values, of which each lane holds two neighbours in a row.

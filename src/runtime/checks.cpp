@@ -21,7 +21,8 @@ std::string text(Extents extents) {
 }
 
 std::string text(DType dtype) {
-  constexpr std::array kNames{"float32", "bfloat16", "float16", "float8_e4m3fn", "uint8"};
+  constexpr std::array kNames{"float32", "bfloat16", "float16", "float8_e4m3fn",
+                              "uint8",   "int8",     "int32"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -134,7 +135,18 @@ Status Argument::check_layout(bool holds, const char* rule) const {
                           text(strides_of(*tensor)), " and address ", tensor->data, "; ", rule);
 }
 
-Status check_apart(const Argument& output, std::initializer_list<Argument> arguments) {
+bool is_same_view(const TensorView& first, const TensorView& second) {
+  if (first.data != second.data || first.dtype != second.dtype || first.device != second.device ||
+      !std::ranges::equal(shape_of(first), shape_of(second))) {
+    return false;
+  }
+  for (int dim = 0; dim < first.rank; ++dim) {
+    if (first.shape[dim] > 1 && first.strides[dim] != second.strides[dim]) return false;
+  }
+  return true;
+}
+
+Status check_apart(const Argument& output, Arguments arguments) {
   for (const Argument& argument : arguments) {
     if (argument.tensor != nullptr && argument.name != output.name &&
         may_overlap(*output.tensor, *argument.tensor)) {
@@ -145,9 +157,8 @@ Status check_apart(const Argument& output, std::initializer_list<Argument> argum
   return {};
 }
 
-Status check_placement(std::initializer_list<Argument> inputs,
-                       std::initializer_list<Argument> outputs) {
-  const Argument& lead = *inputs.begin();
+Status check_placement(Arguments inputs, Arguments outputs) {
+  const Argument& lead = inputs.front();
   const Device device = lead.tensor->device;
   for (const auto& arguments : {inputs, outputs}) {
     for (const Argument& argument : arguments) {
@@ -158,6 +169,7 @@ Status check_placement(std::initializer_list<Argument> inputs,
     }
   }
   for (const Argument& output : outputs) {
+    if (output.tensor == nullptr) continue;
     QUANTERN_TRY(output.check_layout(has_distinct_elements(*output.tensor),
                                      "an output's elements must not overlap each other"));
     QUANTERN_TRY(check_apart(output, inputs));

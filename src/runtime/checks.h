@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <sstream>
 #include <string>
@@ -30,8 +31,8 @@ Status invalid_argument(const Parts&... parts) {
 
 /// A tensor with the name that users know it by. An absent optional one has no tensor.
 struct Argument {
-  const char* name;
-  const TensorView* tensor;
+  const char* name = "";
+  const TensorView* tensor = nullptr;
 
   /// What holds for every tensor: dtype, rank, size limits, strides and pointer.
   Status check(std::initializer_list<DType> dtypes) const;
@@ -43,12 +44,20 @@ struct Argument {
   Status check_layout(bool holds, const char* rule) const;
 };
 
-/// All tensors share one device that this build supports, and no output overlaps anything.
-Status check_placement(std::initializer_list<Argument> inputs,
-                       std::initializer_list<Argument> outputs);
+using Arguments = std::span<const Argument>;
+
+inline Argument optional_argument(const char* name, const std::optional<TensorView>& tensor) {
+  return {name, tensor ? &*tensor : nullptr};
+}
+
+/// Whether both have the same elements at the same addresses.
+bool is_same_view(const TensorView& first, const TensorView& second);
+
+/// All tensors share one device that this build supports, and no output overlaps another tensor.
+Status check_placement(Arguments inputs, Arguments outputs);
 
 /// No argument may share memory with `output`.
-Status check_apart(const Argument& output, std::initializer_list<Argument> arguments);
+Status check_apart(const Argument& output, Arguments arguments);
 
 /// `value` must be a multiple of `step` in [0, end).
 Status check_offset(const char* name, int64_t value, int64_t step, int64_t end);

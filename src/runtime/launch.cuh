@@ -13,6 +13,9 @@ struct LaunchShape {
   dim3 threads;
   int cluster_size = 1;  ///< Along x.
   int shared_bytes = 0;
+  /// Kernels that split an SM's memory differently between L1 and shared cannot share that SM. One
+  /// that need not leaves the split to the driver, and gets a larger L1.
+  bool shares_sm = true;
 };
 
 /// Every kernel is a programmatic dependent launch, which hides its set-up behind the end of its
@@ -29,21 +32,24 @@ Status launch_kernel(const Params& params, const LaunchShape& shape, Device devi
                     "loading a kernel"));
     configured_devices |= device_bit;
   }
-  std::array<cudaLaunchAttribute, 3> attributes{{
-      {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-       .val = {.programmaticStreamSerializationAllowed = 1}},
-      // Kernels that split an SM's memory differently between L1 and shared cannot share that SM.
-      {.id = cudaLaunchAttributePreferredSharedMemoryCarveout,
-       .val = {.sharedMemCarveout = cudaSharedmemCarveoutMaxShared}},
-      {.id = cudaLaunchAttributeClusterDimension,
-       .val = {.clusterDim = {unsigned(shape.cluster_size), 1, 1}}},
-  }};
+  std::array<cudaLaunchAttribute, 3> attributes{
+      {{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+        .val = {.programmaticStreamSerializationAllowed = 1}}}};
+  unsigned count = 1;
+  if (shape.shares_sm) {
+    attributes[count++] = {.id = cudaLaunchAttributePreferredSharedMemoryCarveout,
+                           .val = {.sharedMemCarveout = cudaSharedmemCarveoutMaxShared}};
+  }
+  if (shape.cluster_size > 1) {
+    attributes[count++] = {.id = cudaLaunchAttributeClusterDimension,
+                           .val = {.clusterDim = {unsigned(shape.cluster_size), 1, 1}}};
+  }
   const cudaLaunchConfig_t config{.gridDim = shape.grid,
                                   .blockDim = shape.threads,
                                   .dynamicSmemBytes = size_t(shape.shared_bytes),
                                   .stream = stream,
                                   .attrs = attributes.data(),
-                                  .numAttrs = shape.cluster_size > 1 ? 3U : 2U};
+                                  .numAttrs = count};
   return cuda_status(cudaLaunchKernelEx(&config, kKernel, params), "launching a kernel");
 }
 

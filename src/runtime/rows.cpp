@@ -1,6 +1,7 @@
 #include "runtime/rows.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace quantern {
 
@@ -50,7 +51,7 @@ Rows rows_of(const TensorView& tensor) {
   for (int dim = 0; dim < rows.rank; ++dim) {
     address_bits |= rows.strides[dim] * size_in_bytes(rows.dtype);
   }
-  rows.vectorizable = rows.column_stride == 1 && address_bits % 16 == 0;
+  rows.alignment = rows.column_stride == 1 ? 1 << std::countr_zero(address_bits | 16U) : 0;
   return rows;
 }
 

@@ -6,8 +6,17 @@
 
 namespace quantern {
 
-/// The elements that a thread loads, quantizes and stores at once.
+/// The elements that a thread loads or stores at once.
+inline constexpr int kVector = 8;
+/// Two vectors, whose 8-bit codes fill the 16 bytes by which TMA and wgmma address memory.
 inline constexpr int kChunk = 16;
+
+/// What code may assume about rows.
+enum class RowLayout {
+  kAligned,  ///< Dense, and made of whole, aligned vectors.
+  kRagged,   ///< Dense.
+  kAny,
+};
 
 /// Evenly spaced rows.
 template <class T>
@@ -28,8 +37,8 @@ struct Rows {
   int count = 0;
   int width = 0;
   int64_t column_stride = 1;
-  /// Every row is dense and starts on a 16-byte boundary.
-  bool vectorizable = false;
+  /// The bytes, up to 16, at a multiple of which every row starts. Zero unless rows are dense.
+  int alignment = 0;
   /// The merged leading dimensions, innermost first. There is at least one.
   int rank = 1;
   int64_t strides[kMaxRank - 1] = {};
@@ -37,11 +46,10 @@ struct Rows {
 
   /// Where `row` starts, in elements.
   [[nodiscard]] QUANTERN_HOST_DEVICE int64_t offset(int row) const {
-    if (rank == 1) return row * strides[0];
+    if (rank == 1) [[likely]]
+      return row * strides[0];
     int64_t elements = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+    QUANTERN_NO_UNROLL
     for (int dim = 0; dim < rank; ++dim) {
       elements += row % extents[dim] * strides[dim];
       row /= extents[dim];
@@ -54,7 +62,10 @@ struct Rows {
     return static_cast<T*>(data)[offset(row) + column * column_stride];
   }
 
+  /// An optional tensor that was not given has no data.
+  [[nodiscard]] QUANTERN_HOST_DEVICE bool present() const { return data != nullptr; }
   [[nodiscard]] bool evenly_spaced() const { return rank == 1; }
+  [[nodiscard]] bool vectorizable() const { return alignment == 16; }
 
   /// Requires evenly spaced rows.
   template <class T>

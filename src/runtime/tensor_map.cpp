@@ -41,14 +41,13 @@ OperandBoxes operand_boxes(const Rows& rows, int box_rows, int lead, int blocks,
   const int end = round_up(lead + rows.count, box_rows) - lead;
   // Filling a few rows costs less than a copy for each block.
   const bool has_edge = end - rows.count >= (folded ? 8 : 1);
-  return {rows.count, box_rows, has_edge ? end - box_rows : end, k_offset, folded};
+  return {rows.count, box_rows, blocks, has_edge ? end - box_rows : end, k_offset, folded};
 }
 
-Status encode_operand_maps(const Rows& rows, const OperandBoxes& boxes, int blocks,
-                           OperandMaps& maps) {
+Status encode_operand_maps(const Rows& rows, const OperandBoxes& boxes, OperandMaps& maps) {
   const Matrix<uint8_t> codes = rows.matrix<uint8_t>();
-  QUANTERN_TRY(encode(codes, rows.count, rows.width, {boxes.box_rows, kBlock, blocks}, boxes.folded,
-                      maps.full));
+  QUANTERN_TRY(encode(codes, rows.count, rows.width, {boxes.box_rows, kBlock, boxes.blocks},
+                      boxes.folded, maps.full));
   if (boxes.edge_row >= rows.count) return {};
   return encode(codes, rows.count, rows.width, {rows.count - boxes.edge_row, kBlock, 1}, false,
                 maps.edge);

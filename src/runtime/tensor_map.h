@@ -17,6 +17,7 @@ namespace quantern {
 struct OperandBoxes {
   int rows;  ///< Of the whole operand.
   int box_rows;
+  int blocks;  ///< The boxes that one transfer moves.
   /// Where the short last box starts, if it has a map of its own. TMA takes about 7 ns to fill a
   /// missing row with zeros, several times what it takes to load one.
   int edge_row;
@@ -47,8 +48,7 @@ struct Boxes {
 OperandBoxes operand_boxes(const Rows& rows, int box_rows, int lead, int blocks, int k_offset);
 
 /// Requires evenly spaced, vectorizable rows.
-Status encode_operand_maps(const Rows& rows, const OperandBoxes& boxes, int blocks,
-                           OperandMaps& maps);
+Status encode_operand_maps(const Rows& rows, const OperandBoxes& boxes, OperandMaps& maps);
 
 Status encode_output_map(Matrix<uint16_t> values, int rows, int columns, Boxes boxes,
                          OutputMap& output);

@@ -1,7 +1,7 @@
 // With default options, a call is safe between kernels that misuse programmatic dependent launch.
-#include "gpu_fixture.cuh"
 #include "numerics/common.h"
 #include "quantern/block_fp8.h"
+#include "race_fixture.cuh"
 
 namespace quantern {
 namespace {
@@ -9,19 +9,7 @@ namespace {
 constexpr int kChannels = 1024;
 constexpr int kFeatures = 2048;
 
-/// Releases its successor at once, never waits for its predecessor, and copies only after a delay.
-__global__ void reckless_copy(void* target, const void* source, size_t bytes, int delay_cycles) {
-  cudaTriggerProgrammaticLaunchCompletion();
-  for (const long long start = clock64(); clock64() - start < delay_cycles;) {
-  }
-  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < bytes / 4;
-       i += gridDim.x * blockDim.x) {
-    static_cast<int*>(target)[i] = static_cast<const volatile int*>(source)[i];
-  }
-}
-
-/// The parameter is the number of tokens, which selects the kernels.
-class LaunchRace : public GpuTest, public testing::WithParamInterface<int> {
+class LaunchRace : public RaceTest {
  protected:
   struct Layer {
     int tokens;
@@ -34,25 +22,6 @@ class LaunchRace : public GpuTest, public testing::WithParamInterface<int> {
     GpuMatrix<__nv_bfloat16> out_copy{tokens, kChannels, 0, 1};
     GpuMatrix<float> scratch{std::max(tokens, kChannels), kFeatures / 2, 0, 1};
   };
-
-  void SetUp() override {
-    GpuTest::SetUp();
-    if (!IsSkipped()) ASSERT_EQ(cudaStreamCreate(&stream_), cudaSuccess);
-  }
-  void TearDown() override {
-    if (stream_ != nullptr) cudaStreamDestroy(stream_);
-  }
-
-  void copy(void* target, const void* source, size_t bytes, int delay_cycles) const {
-    cudaLaunchAttribute attributes[] = {
-        {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-         .val = {.programmaticStreamSerializationAllowed = 1}},
-        {.id = cudaLaunchAttributePreferredSharedMemoryCarveout,
-         .val = {.sharedMemCarveout = cudaSharedmemCarveoutMaxShared}}};
-    const cudaLaunchConfig_t config{8, 256, 0, stream_, attributes, 2};
-    ASSERT_EQ(cudaLaunchKernelEx(&config, reckless_copy, target, source, bytes, delay_cycles),
-              cudaSuccess);
-  }
 
   void call(const Layer& layer, bool linear, const GpuMatrix<float>& workspace) const {
     const BlockFp8Weight weight{layer.weight.view(), layer.weight_scales.view()};
@@ -77,28 +46,21 @@ class LaunchRace : public GpuTest, public testing::WithParamInterface<int> {
       race(layer, launch, layer.out.download());
     }
   }
-
-  static constexpr int kLongDelay = 1 << 20;
-
- private:
-  cudaStream_t stream_ = nullptr;
 };
 
 TEST_P(LaunchRace, WaitsForEveryOperand) {
   for_each_op([&](const Layer& layer, auto launch, const std::vector<float>& expected) {
-    const auto write_late = [&](const auto& operand) {
-      cudaMemcpy(layer.scratch.data(), operand.data(), operand.bytes(), cudaMemcpyDeviceToDevice);
-      operand.poison();
+    const auto check = [&](const auto& operand) {
       layer.out.poison();
-      copy(operand.data(), layer.scratch.data(), operand.bytes(), kLongDelay);
+      write_late(operand, layer.scratch);
       launch();
       EXPECT_EQ(layer.out.download(), expected);
     };
-    write_late(layer.x);
-    write_late(layer.a);
-    write_late(layer.a_scales);
-    write_late(layer.weight);
-    write_late(layer.weight_scales);
+    check(layer.x);
+    check(layer.a);
+    check(layer.a_scales);
+    check(layer.weight);
+    check(layer.weight_scales);
   });
 }
 

@@ -32,7 +32,7 @@ class Operands {
             scales(a_scales_),
             rows_of(weight_.view()),
             scales(weight_scales_),
-            {out.matrix<uint16_t>(), {}, out.dtype, out.count, out.width, out.vectorizable},
+            {out.matrix<uint16_t>(), {}, out.dtype, out.count, out.width, out.vectorizable()},
             extents_.n_offset,
             extents_.k_offset};
   }

@@ -32,6 +32,11 @@ def dtype(request):
     return request.param
 
 
+@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
+def any_dtype(request):
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

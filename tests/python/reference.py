@@ -1,5 +1,7 @@
 """The contracts in float64. Nothing here calls Quantern, or torch's rounding to FP8."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -27,14 +29,15 @@ def _divide(a, b):
     return (a.double() / b.double()).float()
 
 
-def _scales(peaks, power_of_two):
-    floor = torch.tensor(1e-10, device=peaks.device)
-    scales = _divide(peaks.float().maximum(floor), torch.full_like(peaks, 448))
+def _scales(spans, steps, power_of_two, cap=None):
+    floor = torch.tensor(1e-10, device=spans.device)
+    capped = spans.float() if cap is None else spans.float().minimum(cap)
+    scales = _divide(capped.maximum(floor), torch.full_like(spans, steps))
     if power_of_two:
         floored = scales.maximum(floor)
         fraction, _ = floored.frexp()
         scales = torch.where(fraction == 0.5, floored, _divide(floored, fraction))
-    return torch.where(peaks.isfinite(), scales, torch.nan)
+    return torch.where(spans.float().isfinite(), scales, torch.nan)
 
 
 def spread(scales, shape, block, offsets=(0, 0)):
@@ -46,19 +49,56 @@ def spread(scales, shape, block, offsets=(0, 0)):
     return scales
 
 
+def encode(x, scales, dtype=FP8, zero_points=0):
+    """Codes under scales and zero points that broadcast over `x`."""
+    quotients = _divide(x, scales).double()
+    if dtype == FP8:
+        return _fp8_codes(quotients)
+    return (quotients.nan_to_num(0).round() + zero_points).clamp(-128, 127).to(torch.int8)
+
+
+def quantize_rows(
+    x, group=None, dtype=FP8, zero_points=False, power_of_two_scales=False, scale_ub=None, offset=0
+):
+    """For each group of a row, or for each row."""
+    # Zeros change no extent, and give an empty row one.
+    count = -(-(offset + x.shape[-1]) // group) if group else 1
+    group = group or x.shape[-1] + 2
+    groups = F.pad(x.double(), (offset, count * group - offset - x.shape[-1]))
+    groups = groups.unflatten(-1, (count, group))
+    per_value = functools.partial(spread, shape=x.shape, block=(1, group), offsets=(0, offset))
+    if not zero_points:
+        steps = 448 if dtype == FP8 else 127
+        scales = _scales(groups.abs().amax(-1), steps, power_of_two_scales, scale_ub)
+        return encode(x, per_value(scales), dtype), scales
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    scales = _scales(high - low, 255, power_of_two_scales)
+    points = (-128 - _divide(low, scales)).round().nan_to_num(0).int()
+    return encode(x, per_value(scales), dtype, per_value(points)), scales, points
+
+
 def quantize_groups(x, group=128, power_of_two=False, offset=0):
-    padded = F.pad(x.double(), (offset, -(offset + x.shape[-1]) % group))
-    groups = padded.unflatten(-1, (padded.shape[-1] // group, group))
-    scales = _scales(groups.abs().amax(-1), power_of_two)
-    return _fp8_codes(_divide(x, spread(scales, x.shape, (1, group), (0, offset))).double()), scales
+    return quantize_rows(x, group, power_of_two_scales=power_of_two, offset=offset)
+
+
+def quantize_tensor(x, dtype=FP8, power_of_two_scales=False):
+    peak = F.pad(x.double().flatten().nan_to_num(0, 0, 0), (0, 1)).abs().amax(0, keepdim=True)
+    scale = _scales(peak, 448 if dtype == FP8 else 127, power_of_two_scales)
+    return encode(x, scale, dtype), scale
 
 
 def quantize_blocks(weight, power_of_two=False):
     rows, columns = weight.shape
     padded = F.pad(weight.double(), (0, -columns % 128, 0, -rows % 128))
     peaks = padded.unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).abs().amax((1, 3))
-    scales = _scales(peaks, power_of_two)
-    return _fp8_codes(_divide(weight, spread(scales, weight.shape, (128, 128))).double()), scales
+    scales = _scales(peaks, 448, power_of_two)
+    return encode(weight, spread(scales, weight.shape, (128, 128))), scales
+
+
+def pack_scales(scales):
+    exponents = torch.where(scales.isnan(), 255, scales.frexp()[1] + 126)
+    padded = F.pad(exponents.long(), (0, -scales.shape[-1] % 4))
+    return sum(padded[..., byte::4] << 8 * byte for byte in range(4)).int()
 
 
 def assert_gemm(out, a, a_scale, weight, weight_scale, bias=None, n_offset=0, k_offset=0):

@@ -1,5 +1,8 @@
-"""Inputs, guarded outputs and bitwise comparison."""
+"""Inputs, guarded outputs, bitwise comparison and refusals."""
 
+import re
+
+import pytest
 import torch
 
 from reference import FP8
@@ -21,9 +24,13 @@ def assert_same_bits(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     expected = expected.to(actual.device)
     same = bits(actual) == bits(expected)
-    if actual.dtype != FP8:
+    if actual.dtype != FP8 and actual.is_floating_point():
         same |= actual.isnan() & expected.isnan()
     assert same.all(), f"{(~same).sum()} elements differ, first {(~same).nonzero()[0].tolist()}"
+
+
+def refuses(message):
+    return pytest.raises((RuntimeError, ValueError), match=re.escape(message))
 
 
 def activations(*shape, device, dtype=torch.bfloat16):
@@ -71,6 +78,7 @@ def strided_copies(x):
         "offset": (None, 1),
         "uneven rows": ((7 * width, width, 1), 0),
         "swapped leading": ((width, 2 * width, 1), 0),
+        "padded heads": ((6 * (width + 8) + 16, width + 8, 1), 0),
         "transposed": ((6, 1, 12), 0),
     }
     return {

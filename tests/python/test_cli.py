@@ -4,7 +4,7 @@ import pytest
 
 import quantern
 from quantern import cli, demo
-from quantern.bench.cases import FAMILIES, Case, standard_shapes
+from quantern.bench.cases import FAMILIES, select_cases
 
 
 def test_bench_writes_a_table_and_a_chart(device, tmp_path, capsys):
@@ -13,12 +13,24 @@ def test_bench_writes_a_table_and_a_chart(device, tmp_path, capsys):
     cli.main(["bench", *shapes, "--device", device, "--csv", str(table), "--chart", str(chart)])
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [(row["family"], row["case"]) for row in rows] == [
-        (family, shape) for family in FAMILIES for shape in ("1x200x272", "5x64x128")
+        (family, shape)
+        for family in ("block_linear", "block_gemm")
+        for shape in ("1x200x272", "5x64x128")
     ]
     columns = ("us_default", "us_chained", "us_torch_bf16")
     assert all(float(row[column]) > 0 for row in rows for column in columns)
     assert "fastest timed peer" in chart.read_text()
     assert "1x200x272" in capsys.readouterr().out
+
+
+def test_bench_checks_and_times_every_row_family(device, tmp_path):
+    names, table = [name for name in FAMILIES if not FAMILIES[name].is_gemm], tmp_path / "rows.csv"
+    # On a GPU the peer is Inductor, which would take minutes to compile them all.
+    options = ["--device", device, "--csv", str(table), *["--no-peers"] * (device == "cuda")]
+    cli.main(["bench", *names, "--shapes", "5x4096", "3x77", *options])
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert [row["family"] for row in rows if row["case"] == "5x4096"] == names
+    assert device == "cuda" or all(row["us_torch_eager"] for row in rows)
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
@@ -32,7 +44,8 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["gemm"], "family is 'gemm', expected block_linear or block_gemm"),
+        (["gemm"], "family is 'gemm', expected one of block_linear, block_gemm, "),
+        (["norm", "--shapes", "1x8x16"], "norm has no case, expected --shapes such as MxK"),
         (["--shapes", "1,2,3"], "expected positive MxNxK"),
         (["--shapes", "1x8x100"], "multiple of 16"),
         (["--shapes", "1x8x16", "--chart", "chart.doc"], "expected one of .svg"),
@@ -46,9 +59,7 @@ def test_bench_names_a_bad_argument(arguments, message, capsys):
 
 
 def test_every_standard_case_has_a_recorded_peer():
-    assert all(
-        Case(name, shape).recorded_peer() for name in FAMILIES for shape in standard_shapes(name)
-    )
+    assert all(case.recorded_peer() for case in select_cases([], []))
 
 
 def test_demo(device, monkeypatch, capsys):

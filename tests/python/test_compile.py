@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import quantern
 from quantern.nn import Fp8BlockLinear
+from schemas import assert_schema_and_fake_hold
 from tensors import activations, assert_same_bits, weights
 
 
@@ -72,25 +73,14 @@ def test_schemas_and_fakes_tell_the_truth(device):
     ops = torch.ops.quantern
     x, weight = activations(2, 3, 272, device=device), weights(130, 272, device)
     a, out = quantern.quantize_group_fp8(x), x.new_zeros(2, 3, 130)
-    calls = [(ops.quantize_group_fp8, (x, 64, layout, 16, 0)) for layout in range(3)]
-    calls += [
-        (ops.quantize_group_fp8, (x[:, :0], 128, 2, 0, 0)),
-        (ops.quantize_group_fp8, (x[0, 0], 128, 1, 0, 0)),
-        (ops.quantize_group_fp8_out, (*(torch.zeros_like(part) for part in a), x, 128, 0, 0)),
-        (ops.quantize_block_fp8, (x[0], 0)),
+    calls = [
         (ops.block_fp8_gemm, (*a, *weight, None, 0, 0, 16)),
         (ops.block_fp8_gemm_out, (out.clone(), *a, *weight, None, 0, 0, 0)),
         (ops.block_fp8_linear, (x, *weight, None, 0, 0, 0)),
         (ops.block_fp8_linear_out, (out.clone(), x, *weight, None, 0, 0, 0)),
     ]
     for op, arguments in calls:
-        # opcheck's own schema test cannot compare FP8 tensors.
-        torch.library.opcheck(op.default, arguments, test_utils="test_faketensor")
-        before = [value.clone() if torch.is_tensor(value) else None for value in arguments]
-        op(*arguments)
-        for declared, old, new in zip(op.default._schema.arguments, before, arguments, strict=True):
-            if old is not None:
-                assert torch.equal(old.float(), new.float()) == (declared.alias_info is None)
+        assert_schema_and_fake_hold(op.default, arguments)
 
 
 _COMPILE_ONCE = """

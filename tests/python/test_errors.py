@@ -1,26 +1,20 @@
 """Bad arguments are named, and nothing is written."""
 
-import re
-
 import pytest
 import torch
 
 import quantern
 from reference import FP8
-from tensors import Guarded, activations, assert_same_bits, weights
+from tensors import Guarded, activations, assert_same_bits, refuses, weights
 
 
 def changed(name, change):
     return lambda arguments: {name: change(arguments[name])}
 
 
-def refuses(message):
-    return pytest.raises((RuntimeError, ValueError), match=re.escape(message))
-
-
 SHARED_FAULTS = {
     "weight has dtype bfloat16, expected float8_e4m3fn": changed("weight", torch.Tensor.bfloat16),
-    "weight has dtype Char, expected": changed("weight", lambda w: w.view(torch.int8)),
+    "weight has dtype Bool, expected": changed("weight", lambda w: w.view(torch.bool)),
     "weight has shape [1, 384, 256], expected 2 dimensions": changed("weight", lambda w: w[None]),
     "weight has 250 columns, expected a positive multiple": changed("weight", lambda w: w[:, :250]),
     "rows must be dense, and 16-byte aligned on a GPU": changed(

@@ -1,17 +1,27 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
+import quantern
 from quantern.nn import Fp8BlockLinear
+from row_cases import PROLOGUES, prologue_case
 from tensors import activations, weights
 
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def peak_bytes(call):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 def test_a_million_calls_leak_nothing(device):
@@ -31,11 +41,7 @@ def test_a_million_calls_leak_nothing(device):
 def test_memory_is_the_output_and_the_quantized_input(tokens):
     layer = Fp8BlockLinear.from_quantized(*weights(256, 4096, "cuda"))
     x = activations(tokens, 4096 + 64, device="cuda")[:, :4096]
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    layer(x)
-    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"]
-    assert peak - before <= tokens * (2 * 256 + 4096 + 4 * 32)
+    assert peak_bytes(lambda: layer(x)) <= tokens * (2 * 256 + 4096 + 4 * 32)
 
 
 def test_import_starts_no_gpu_and_no_optional_package():
@@ -45,3 +51,24 @@ def test_import_starts_no_gpu_and_no_optional_package():
         "assert not {'matplotlib', 'rich', 'transformers', 'torch._dynamo'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_row_op_calls_leak_nothing(device):
+    x, cap = activations(1, 16, device=device), torch.ones(1, device=device)
+    quantizer = quantern.PerToken(scale_ub=cap)
+    for calls in (10_000, 1_000_000):
+        before = resident_bytes()
+        for _ in range(calls):
+            quantern.hadamard(x, 16, scale=1, quantizer=quantizer)
+    assert resident_bytes() - before < 4_000_000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PROLOGUES)
+def test_row_ops_allocate_only_their_outputs(name):
+    x, op = prologue_case(name, (64, 4096), torch.bfloat16, "cuda")
+    x, residual = x.T.contiguous().T, x.clone()
+    if name == "add norm":
+        op = partial(quantern.rms_norm, residual=residual)
+    assert peak_bytes(lambda: op(x, quantizer=quantern.PerGroup())) == 64 * (4096 + 4 * 32)
+    assert peak_bytes(lambda: quantern.quantize_rows(x, quantern.PerTensor())) == x.numel() + 4

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -100,3 +101,40 @@ def test_first_cuda_call_of_a_thread():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(quantern.block_fp8_linear, x, *weight, out=out).result()
     assert_linear(out, x, *weight)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 64, 300, 2048])
+def test_chained_row_ops_equal_unchained(tokens):
+    """Counts, the residual and a tensor's scale all change from one replay to the next."""
+    norm_weight = activations(4096, device="cuda")
+    gate_up, down = weights(3072, 4096, "cuda"), weights(4096, 1536, "cuda")
+    groups = quantern.PerGroup()
+
+    def forward(x, residual, counts, overlap):
+        gemm = partial(quantern.block_fp8_gemm, overlap=overlap)
+        for _ in range(2):
+            a = quantern.rms_norm(
+                x, norm_weight, residual=residual, quantizer=groups, overlap=overlap
+            )
+            x = gemm(
+                *quantern.silu_mul(gemm(*a, *gate_up), quantizer=groups, overlap=overlap), *down
+            )
+            quantern.hadamard(x, out=x, overlap=overlap)
+            a = quantern.quantize_rows(x, quantern.PerTensor(), overlap=overlap)
+            x = quantern.dequantize(*a, overlap=overlap)
+        quantern.gelu_mul(x[None], counts=counts, out=residual[None, :, :2048], overlap=overlap)
+        return quantern.rms_norm(x, residual=residual), residual
+
+    x, residual = (activations(tokens, 4096, device="cuda") for _ in range(2))
+    counts = torch.zeros(1, dtype=torch.int32, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = forward(x, residual, counts, Overlap.CHAINED)
+    for _ in range(100):
+        twin = residual.normal_().clone()
+        x.normal_()
+        counts.random_(0, tokens + 1)
+        graph.replay()
+        assert_same_bits(out, forward(x, twin, counts, Overlap.NONE))
+    assert out[0].isfinite().all()

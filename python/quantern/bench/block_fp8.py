@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import quantern
-from quantern._library import BLOCK
+from quantern._outputs import BLOCK
+from quantern.bench import in_torch
 from quantern.bench.cases import Case
 from quantern.bench.timing import Contender
 
@@ -16,20 +17,29 @@ Quantizer = Callable[[Tensor], tuple[Tensor, Tensor]]
 Gemm = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-class Problem:
+class GemmProblem:
     """Seeded operands for one case, and its result in FP32."""
 
+    # Rounding to BF16 gives at most 0.004.
+    max_error = 0.01
+
     def __init__(self, case: Case, device: torch.device) -> None:
-        shape = case.shape
+        tokens, channels, features = case.shape
         generator = torch.Generator(device).manual_seed(0)
         normal = functools.partial(torch.randn, generator=generator, device=device)
         self.quantizes = case.family == "block_linear"
-        self.x = normal(shape.tokens, shape.features).bfloat16()
+        self.x = normal(tokens, features).bfloat16()
         self.a, self.a_scale = quantern.quantize_group_fp8(self.x, scale_layout="column_padded")
-        self.weights = quantern.quantize_block_fp8(0.02 * normal(shape.channels, shape.features))
-        self.plain_a = _dequantize(self.a, self.a_scale, 1)
-        self.plain_weight = _dequantize(*self.weights, BLOCK)
+        self.weights = quantern.quantize_block_fp8(0.02 * normal(channels, features))
+        self.plain_a = in_torch.dequantize(self.a, self.a_scale, 1, BLOCK)
+        self.plain_weight = in_torch.dequantize(*self.weights, BLOCK, BLOCK)
         self.expected = self.plain_a @ self.plain_weight.T
+        self.bytes = (2 if self.quantizes else 1) * tokens * features + (
+            features + 2 * tokens
+        ) * channels
+
+    def values(self, out: Tensor) -> Tensor:
+        return out
 
     def ours(self, overlap: quantern.Overlap) -> Contender:
         if self.quantizes:
@@ -44,12 +54,12 @@ class Problem:
         if not self.x.is_cuda:
             return peers
         name = "inductor_scaled_mm" if self.quantizes else "scaled_mm"
-        peers[name] = lambda: self._fp8(_inductor_quantizer(), _scaled_mm)
+        peers[name] = lambda: self._fp8(in_torch.compiled(_quantize_in_torch), _scaled_mm)
         has_vllm = find_spec("vllm") is not None
         if has_vllm:
             peers["vllm_cutlass"] = lambda: self._fp8(_vllm_quantize, _vllm_gemm)
         if find_spec("deep_gemm") is not None:
-            quantize = _vllm_quantize if has_vllm else _inductor_quantizer()
+            quantize = _vllm_quantize if has_vllm else in_torch.compiled(_quantize_in_torch)
             peers["deep_gemm"] = lambda: self._fp8(quantize, _deep_gemm)
         return peers
 
@@ -65,21 +75,9 @@ class Problem:
         return Contender(functools.partial(gemm, self.a, self.a_scale), self.weights)
 
 
-def _dequantize(codes: Tensor, scales: Tensor, block_rows: int) -> Tensor:
-    spread = scales.repeat_interleave(block_rows, 0).repeat_interleave(BLOCK, 1)
-    return codes.float() * spread[: codes.shape[0], : codes.shape[1]]
-
-
 def _quantize_in_torch(x: Tensor) -> tuple[Tensor, Tensor]:
-    groups = x.float().unflatten(-1, (-1, BLOCK))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
-    codes = (groups / scales).flatten(-2).to(torch.float8_e4m3fn)
-    return codes, scales.squeeze(-1).T.contiguous().T
-
-
-def _inductor_quantizer() -> Quantizer:
-    torch.compiler.reset()  # Each shape gets a kernel of its own, however many came before.
-    return torch.compile(_quantize_in_torch, dynamic=False, fullgraph=True)
+    codes, scales = in_torch.quantize(x, "group")
+    return codes, scales.T.contiguous().T
 
 
 def _scaled_mm(a: Tensor, a_scale: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:

@@ -1,15 +1,11 @@
 """What to time, and the peer times recorded for it."""
 
-from __future__ import annotations
-
 import csv
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
-
-# The token counts of each family's standard cases.
-FAMILIES = {"block_linear": (1, 16, 64), "block_gemm": (1, 16, 64, 256, 4096)}
 
 # (N, K) of layers in Qwen3-8B, Qwen3-30B-A3B and, split 8 ways, DeepSeek-V3.
 LAYERS = (
@@ -26,24 +22,59 @@ LAYERS = (
 )
 
 
+Shape = tuple[int, ...]
+
+
 @dataclass(frozen=True)
-class Shape:
-    tokens: int
-    channels: int
-    features: int
+class Family:
+    """An op, with its standard cases: each token count at each size."""
 
-    @classmethod
-    def parse(cls, text: str) -> Shape:
-        match = re.fullmatch(r"([0-9]+)x([0-9]+)x([0-9]+)", text.strip().lower())
-        shape = cls(*map(int, match.groups())) if match else None
-        if shape is None or 0 in (shape.tokens, shape.channels, shape.features):
-            raise ValueError(f"shape is {text!r}, expected positive MxNxK, such as 16x4096x4096")
-        if shape.features % 16:
-            raise ValueError(f"shape is {text!r}, expected K to be a multiple of 16")
-        return shape
+    label: str  # Families with the same one are charted together.
+    tokens: tuple[int, ...] = (1, 16, 256, 8192)
+    sizes: tuple[Shape, ...] = ()
 
-    def __str__(self) -> str:
-        return f"{self.tokens}x{self.channels}x{self.features}"
+    @property
+    def is_gemm(self) -> bool:
+        return self.sizes == LAYERS
+
+
+_HIDDEN = ((4096,), (7168,))
+
+# A row op's family is named after its prologue and its quantizer. Those with sizes have recorded
+# peers.
+FAMILIES = {
+    "block_linear": Family("linear", (1, 16, 64), LAYERS),
+    "block_gemm": Family("GEMM", (1, 16, 64, 256, 4096), LAYERS),
+    **dict.fromkeys(
+        ("quant_group", "quant_token", "quant_int8"), Family("quantize", sizes=_HIDDEN)
+    ),
+    **dict.fromkeys(
+        ("norm_quant_group", "add_norm_quant_group", "add_norm_quant_token", "silu_quant_group"),
+        Family("fused", sizes=_HIDDEN),
+    ),
+    **dict.fromkeys(("hadamard128", "hadamard4096"), Family("Hadamard", sizes=((4096,),))),
+    **dict.fromkeys(("quant_static", "quant_tensor", "strided_quant_group"), Family("quantize")),
+    **dict.fromkeys(("norm", "add_norm", "silu"), Family("prologue")),
+    **dict.fromkeys(
+        (
+            "gemma_norm_quant_group",
+            "gelu_quant_group",
+            "masked_silu_quant_group",
+            "hadamard128_quant_group",
+        ),
+        Family("fused"),
+    ),
+}
+
+
+def parse_shape(text: str) -> Shape:
+    plain = text.strip().lower()
+    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){1,2}", plain):
+        raise ValueError(f"shape is {text!r}, expected positive MxNxK or MxK, such as 16x4096x4096")
+    shape = tuple(map(int, plain.split("x")))
+    if len(shape) == 3 and shape[2] % 16:
+        raise ValueError(f"shape is {text!r}, expected K to be a multiple of 16")
+    return shape
 
 
 @dataclass(frozen=True)
@@ -58,11 +89,35 @@ class Case:
 
     @property
     def key(self) -> tuple[str, str]:
-        return self.family, str(self.shape)
+        return self.family, "x".join(map(str, self.shape))
 
 
-def standard_shapes(family: str) -> list[Shape]:
-    return [Shape(tokens, *layer) for tokens in FAMILIES[family] for layer in LAYERS]
+def select_cases(names: Sequence[str], shapes: Sequence[Shape]) -> list[Case]:
+    """By default every family that has standard cases, at those. A shape goes to those it fits."""
+    for name in names:
+        if name not in FAMILIES:
+            raise ValueError(f"family is {name!r}, expected one of {', '.join(FAMILIES)}")
+    cases = []
+    for name in names or [name for name, family in FAMILIES.items() if family.sizes]:
+        family = FAMILIES[name]
+        standard = [(tokens, *size) for tokens in family.tokens for size in family.sizes]
+        fitting = [shape for shape in shapes or standard if _fits(name, shape)]
+        if names and not fitting:
+            form = "MxNxK" if family.is_gemm else "MxK, of whole blocks for Hadamard"
+            raise ValueError(f"{name} has no case, expected --shapes such as {form}")
+        cases += [Case(name, shape) for shape in fitting]
+    return cases
+
+
+def hadamard_block(name: str) -> int | None:
+    match = re.match(r"hadamard([0-9]+)", name)
+    return int(match[1]) if match else None
+
+
+def _fits(name: str, shape: Shape) -> bool:
+    if FAMILIES[name].is_gemm:
+        return len(shape) == 3
+    return len(shape) == 2 and shape[1] % (hadamard_block(name) or 1) == 0
 
 
 @functools.cache

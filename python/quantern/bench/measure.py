@@ -1,17 +1,15 @@
 """Checks, then times, every contender of a case."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from quantern.bench.block_fp8 import Problem
-from quantern.bench.cases import Case
+from quantern.bench.block_fp8 import GemmProblem
+from quantern.bench.cases import FAMILIES, Case
+from quantern.bench.rows import RowProblem
 from quantern.bench.timing import Contender, microseconds
 from quantern.options import Overlap
-
-# Rounding to BF16 gives at most 0.004. The tests hold Quantern to tighter, per-element bounds.
-_MAX_ERROR = 0.01
 
 
 class WrongResultError(RuntimeError):
@@ -21,6 +19,7 @@ class WrongResultError(RuntimeError):
 @dataclass
 class Result:
     case: Case
+    bytes: int  # That the op must read and write.
     us_default: float
     us_chained: float
     us_peers: dict[str, float] = field(default_factory=dict)
@@ -41,25 +40,27 @@ def relative_error(out: Tensor, expected: Tensor) -> float:
 
 
 @torch.no_grad()
-def measure(case: Case, device: torch.device) -> Result:
-    problem = Problem(case, device)
+def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
+    problem = (GemmProblem if FAMILIES[case.family].is_gemm else RowProblem)(case, device)
 
     def checked_time(contender: Contender) -> float:
+        # Some ops work in place.
+        contender = replace(contender, operands=[operand.clone() for operand in contender.operands])
         if device.type == "cuda":
             torch.cuda.synchronize()  # A chained call takes the weights as final.
-        out = contender.run(*contender.weights)
+        out = contender.run(*contender.operands)
         if device.type == "cuda":
             torch.cuda.synchronize()  # And it expects no foreign kernel right behind it.
-        error = relative_error(out, problem.expected)
-        if not error < _MAX_ERROR:
+        error = relative_error(problem.values(out), problem.expected)
+        if not error < problem.max_error:
             raise WrongResultError(f"{' '.join(case.key)} is wrong, with an error of {error:.3g}")
-        return microseconds(contender, case.shape.tokens)
+        return microseconds(contender, case.shape[0])
 
     default, chained = (
         checked_time(problem.ours(mode)) for mode in (Overlap.NONE, Overlap.CHAINED)
     )
-    result = Result(case, default, chained)
-    for name, make_contender in problem.peers().items():
+    result = Result(case, problem.bytes, default, chained)
+    for name, make_contender in problem.peers().items() if with_peers else ():
         try:
             result.us_peers[name] = checked_time(make_contender())
         except (RuntimeError, ValueError, ImportError, AssertionError) as error:

@@ -7,10 +7,15 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from statistics import geometric_mean
+from typing import TYPE_CHECKING
 
 from rich.table import Table
 
+from quantern.bench.cases import FAMILIES
 from quantern.bench.measure import Result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 RECORDED_CARD = "NVIDIA H100 80GB HBM3"
 
@@ -21,6 +26,11 @@ def _peer_names(results: Sequence[Result]) -> list[str]:
 
 def _figure(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
+
+
+def _rate(result: Result) -> str:
+    """Gigabytes per second of a default call."""
+    return f"{result.bytes / result.us_default / 1e3:.0f}"
 
 
 def _recorded_peer(result: Result, card: str) -> tuple[float, str] | None:
@@ -39,16 +49,18 @@ def source_version() -> str:
 
 def table(results: Sequence[Result], card: str) -> Table:
     peers = _peer_names(results)
-    grid = Table("family", "MxNxK", title=f"Microseconds per call on {card}", box=None)
-    for heading in ("default", "chained", *peers, "best peer (recorded)", "speed-up"):
+    grid = Table("family", "shape", title=f"Microseconds per call on {card}", box=None)
+    for heading in ("default", "chained", "GB/s", *peers, "best peer (recorded)", "speed-up"):
         grid.add_column(heading.replace("_", " "), justify="right")
     for result in results:
-        times = [result.us_default, result.us_chained, *map(result.us_peers.get, peers)]
+        ours = [_figure(result.us_default), _figure(result.us_chained), _rate(result)]
         recorded = []
         if peer := _recorded_peer(result, card):
             speedups = f"{peer[0] / result.us_default:.2f} / {peer[0] / result.us_chained:.2f}"
             recorded = [_figure(peer[0]), speedups]
-        grid.add_row(*result.case.key, *map(_figure, times), *recorded)
+        grid.add_row(
+            *result.case.key, *ours, *(_figure(result.us_peers.get(p)) for p in peers), *recorded
+        )
     return grid
 
 
@@ -56,43 +68,53 @@ def write_csv(results: Sequence[Result], card: str, version: str, path: Path) ->
     peers = _peer_names(results)
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        ours = ["family", "case", "us_default", "us_chained", "card", "commit"]
+        ours = ["family", "case", "us_default", "us_chained", "card", "commit", "gb_per_s"]
         writer.writerow([*ours, *(f"us_{peer}" for peer in peers), "us_recorded", "recorded_peer"])
         for result in results:
             recorded_us, recorded_name = _recorded_peer(result, card) or (None, "")
             times = [*map(result.us_peers.get, peers), recorded_us]
             figures = [_figure(result.us_default), _figure(result.us_chained), card, version]
-            writer.writerow([*result.case.key, *figures, *map(_figure, times), recorded_name])
+            writer.writerow(
+                [*result.case.key, *figures, _rate(result), *map(_figure, times), recorded_name]
+            )
 
 
-def write_chart(results: Sequence[Result], card: str, path: Path) -> None:
+def _draw(axes: "Axes", results: Sequence[Result], card: str) -> None:
     """Speed-ups by family and token count: a bar for the geometric mean, a dot for each case."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
     recorded = [_recorded_peer(result, card) for result in results]
     all_recorded = all(recorded)
     groups: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for result, peer in zip(results, recorded, strict=True):
+        if not (all_recorded or result.us_peers):
+            continue
         baseline = peer[0] if all_recorded and peer else min(result.us_peers.values())
-        label = f"{result.case.family.removeprefix('block_')}\nM = {result.case.shape.tokens}"
+        label = f"{FAMILIES[result.case.family].label}\nM = {result.case.shape[0]}"
         groups[label].append((baseline / result.us_default, baseline / result.us_chained))
 
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    axes = figure.subplots()
     for mode, (name, color) in enumerate((("default", "#4477aa"), ("chained", "#ee9944"))):
         places = [index + 0.4 * mode - 0.2 for index in range(len(groups))]
         speedups = [[pair[mode] for pair in pairs] for pairs in groups.values()]
         means = [geometric_mean(values) for values in speedups]
         axes.bar(places, means, 0.38, label=name, color=color)
         for place, mean, values in zip(places, means, speedups, strict=True):
-            axes.text(place, 0, f"{mean:.2f}\n", ha="center", va="bottom", color="white", size=8)
+            axes.text(place, 0, f"{mean:.2f}\n", ha="center", va="bottom", color="white", size=7)
             axes.plot([place] * len(values), values, ".", color="#333333", markersize=3)
     axes.axhline(1, color="#333333", linewidth=0.8)
-    axes.set_xticks(range(len(groups)), list(groups))
+    axes.set_xticks(range(len(groups)), list(groups), size=8)
     axes.set_ylabel(f"speed-up over the fastest {'recorded' if all_recorded else 'timed'} peer")
-    axes.set_title(f"Block FP8 on {card}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
+
+
+def write_chart(results: Sequence[Result], card: str, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    panels: dict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        panels["Block FP8" if FAMILIES[result.case.family].is_gemm else "Row ops"].append(result)
+    figure = Figure(figsize=(10, 4 * len(panels)), layout="constrained")
+    for index, (title, members) in enumerate(panels.items(), 1):
+        _draw(figure.add_subplot(len(panels), 1, index, title=f"{title} on {card}"), members, card)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantern"}):
         figure.savefig(path)

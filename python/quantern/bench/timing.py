@@ -1,14 +1,15 @@
-"""Times an op whose weights come from memory, not from a cache."""
+"""Times an op whose operands come from memory, not from a cache."""
 
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantern._library import ceil_div
+from quantern._outputs import ceil_div
 
 _ROTATED_BYTES = 256 << 20
 _REPEATS = 9
@@ -18,44 +19,52 @@ _REST_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Contender:
-    """One way to compute a case: `run(*weights)`."""
+    """One way to compute a case: `run(*operands)`, on copies of them in turn."""
 
-    run: Callable[..., Tensor]
-    weights: Sequence[Tensor]
+    run: Callable[..., Any]
+    operands: Sequence[Tensor]
+    # The operands are activations rather than weights, and outputs rotate too.
+    is_row_op: bool = False
 
 
 def microseconds(contender: Contender, tokens: int) -> float:
-    if contender.weights[0].is_cuda:
+    if contender.operands[0].is_cuda:
         return _on_gpu(contender, tokens)
     return statistics.median(_once_on_cpu(contender) for _ in range(3))
 
 
 def _once_on_cpu(contender: Contender) -> float:
     start = time.perf_counter()
-    contender.run(*contender.weights)
+    contender.run(*contender.operands)
     return (time.perf_counter() - start) * 1e6
 
 
-def _copies_and_calls(weight_bytes: int, tokens: int) -> tuple[int, int]:
+def _copies_and_calls(contender: Contender, tokens: int) -> tuple[int, int]:
+    operand_bytes = contender.operands[0].nbytes
+    if contender.is_row_op:
+        return (8, 8) if 8 * operand_bytes >= _ROTATED_BYTES else (32, 32)
     # A kernel that quantizes prefetches 4 MB at normal priority and streams the rest evict-first.
     # With few copies those lines would still be in L2 when their turn comes again.
     least_copies = 32 if tokens < 16 else 2
-    copies = min(max(ceil_div(_ROTATED_BYTES, weight_bytes), least_copies), 128)
+    copies = min(max(ceil_div(_ROTATED_BYTES, operand_bytes), least_copies), 128)
     if tokens >= 1024:  # A short burst, which the power limit does not slow.
         return min(copies, 6), min(max(copies, 4), 6)
     return copies, copies * ceil_div(24, copies)
 
 
 def _on_gpu(contender: Contender, tokens: int) -> float:
-    copies, calls = _copies_and_calls(contender.weights[0].nbytes, tokens)
+    copies, calls = _copies_and_calls(contender, tokens)
     # Libraries set themselves up on first use, which cannot be captured.
-    contender.run(*contender.weights)
+    contender.run(*contender.operands)
     torch.cuda.synchronize()
-    rotation = [[weight.clone() for weight in contender.weights] for _ in range(copies)]
+    rotation = [[operand.clone() for operand in contender.operands] for _ in range(copies)]
+    outputs = []
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in range(calls):
-            contender.run(*rotation[call % copies])
+            outputs.append(contender.run(*rotation[call % copies]))
+            if not contender.is_row_op:
+                outputs.clear()  # The next call reuses the memory.
 
     time.sleep(_REST_SECONDS)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

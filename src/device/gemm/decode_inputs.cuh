@@ -70,17 +70,18 @@ class ResidentTokens {
  public:
   __device__ ResidentTokens(const DecodeParams& params, const DecodeWork& work)
       : params_(params),
-        reader_(params.x, work.origin.token + (row() & (params.tiling.tokens - 1))),
+        reader_(params.x, token(params, work), 0),
+        width_(pinned(token(params, work) < params.x.count ? params.x.width : 0)),
         rows_per_pass_(unsigned(params.math_threads) / kLanes) {
     const int shift = __popc(params.tiling.tokens - 1);
     column_ = (work.first_block + (row() >> shift)) * kBlock + plane() * kChunk -
               params.weight_boxes.k_offset;
     columns_per_pass_ = (rows_per_pass_ >> shift) * kBlock;
     rows_left_ = (work.blocks << shift) - row();
-    reader_.prefetch(column_);
+    if (unsigned(column_) < width_) reader_.prefetch(column_);
   }
 
-  __device__ void start() { next_ = reader_.load(column_, rows_left_ > 0); }
+  __device__ void start() { next_ = load(rows_left_ > 0); }
 
   __device__ void finish() {
     const DecodeLayout& layout = params_.layout;
@@ -92,9 +93,10 @@ class ResidentTokens {
     for (; __any_sync(~0U, rows_left_ > 0); rows_left_ -= rows_per_pass_) {
       const Chunk chunk = next_;
       column_ += columns_per_pass_;
-      next_ = reader_.load(column_, rows_left_ > rows_per_pass_);
-      const QuantizedChunk result =
-          quantize_chunk(chunk, params_.x.dtype, kLanes, params_.power_of_two_scales);
+      next_ = load(rows_left_ > rows_per_pass_);
+      const QuantizedChunk result = params_.x.dtype == DType::kFloat16
+                                        ? quantize<__half>(chunk)
+                                        : quantize<__nv_bfloat16>(chunk);
       if (rows_left_ > 0) {
         *shared_at<uint4>(codes) = result.codes;
         if (plane() == 0) *shared_at<float>(scale) = result.scale;
@@ -108,11 +110,43 @@ class ResidentTokens {
  private:
   static constexpr int kLanes = kBlock / kChunk;
 
+  /// Of either 16-bit format.
+  struct Chunk {
+    Vector<uint16_t> vectors[2];
+  };
+
+  struct QuantizedChunk {
+    uint4 codes;
+    float scale;
+  };
+
   __device__ static int row() { return threadIdx.x / kLanes; }
   __device__ static int plane() { return threadIdx.x % kLanes; }
+  __device__ static int token(const DecodeParams& params, const DecodeWork& work) {
+    return work.origin.token + (row() & (params.tiling.tokens - 1));
+  }
+
+  /// K is a multiple of kChunk, so a chunk lies inside the row or outside it.
+  __device__ Chunk load(bool wanted) const {
+    if (!wanted || unsigned(column_) >= width_) return {};
+    return {{reader_.load(column_, kVector), reader_.load(column_ + kVector, kVector)}};
+  }
+
+  template <class T>
+  __device__ QuantizedChunk quantize(const Chunk& chunk) const {
+    constexpr CodeFormat kFormat = CodeFormat::kFp8;
+    const Vector<T> vectors[] = {reinterpret_bits<Vector<T>>(chunk.vectors[0]),
+                                 reinterpret_bits<Vector<T>>(chunk.vectors[1])};
+    const uint32_t peak = max_over_lanes(peak_of<2>(vectors), kLanes);
+    const Coding coding = coding_of({peak}, kFormat, params_.power_of_two_scales);
+    const Codes low = encode<kFormat>(vectors[0], coding, false);
+    const Codes high = encode<kFormat>(vectors[1], coding, false);
+    return {{low.words[0], low.words[1], high.words[0], high.words[1]}, coding.by_scale.divisor()};
+  }
 
   const DecodeParams& params_;
-  RowReader reader_;
+  RowAccess<uint16_t, RowLayout::kAny> reader_;
+  unsigned width_;
   int rows_per_pass_;
   int column_;
   int columns_per_pass_;

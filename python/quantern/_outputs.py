@@ -1,0 +1,70 @@
+"""Empty tensors like those that the binding allocates, with the same strides."""
+
+import math
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from quantern import _flags
+
+BLOCK = 128
+# As an extent of a group.
+WHOLE = -1
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor
+
+
+def rows_like(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((*x.shape[:-1], width), dtype=dtype)
+
+
+def _column_major(
+    codes: Tensor, width: int, dtype: torch.dtype, per_expert: bool, padded: bool
+) -> Tensor:
+    extents = [cast(int, torch.sym_max(extent, 1)) for extent in codes.shape[:-1]]
+    rows = math.prod(extents[1:] if per_expert else extents)
+    pitch = 4 * ceil_div(rows, 4) if padded else rows
+    strides = [math.prod(extents[dim + 1 :]) for dim in range(len(extents))]
+    if per_expert:
+        strides[0] = pitch * cast(int, torch.sym_max(width, 1))
+    return codes.new_empty_strided((*codes.shape[:-1], width), (*strides, pitch), dtype=dtype)
+
+
+def output_dtypes(flags: int) -> dict[str, torch.dtype]:
+    """What a row op's quantizer writes, by name. It is empty without a quantizer."""
+    if not flags & (_flags.FP8_CODES | _flags.INT8_CODES):
+        return {}
+    dtypes = {"codes": torch.int8 if flags & _flags.INT8_CODES else torch.float8_e4m3fn}
+    if not flags & _flags.STATIC_SCALES:
+        dtypes["scales"] = torch.int32 if flags & _flags.PACKED_SCALES else torch.float32
+        if flags & _flags.ZERO_POINTS:
+            dtypes["zero_points"] = torch.int32
+    return dtypes
+
+
+def row_op_outputs(
+    x: Tensor, operand: Tensor | None, group_rows: int, group_columns: int, offset: int, flags: int
+) -> list[Tensor]:
+    width = x.shape[-1] // 2 if flags & _flags.GATED else x.shape[-1]
+    dtypes = output_dtypes(flags)
+    codes = rows_like(x, width, dtypes.pop("codes", x.dtype))
+    if not dtypes:
+        return [codes]
+
+    def grid(columns: int, dtype: torch.dtype) -> Tensor:
+        if group_rows == WHOLE:
+            return x.new_empty(1, dtype=dtype)
+        if group_rows > 1:
+            return x.new_empty((ceil_div(x.shape[0], group_rows), columns), dtype=dtype)
+        if not flags & _flags.COLUMN_MAJOR_SCALES:
+            return rows_like(x, columns, dtype)
+        per_expert = bool(flags & _flags.GATED) and operand is not None and x.dim() == 3
+        return _column_major(codes, columns, dtype, per_expert, bool(flags & _flags.PADDED_SCALES))
+
+    groups = 1 if group_columns == WHOLE else ceil_div(offset + width, group_columns)
+    columns = ceil_div(groups, 4) if flags & _flags.PACKED_SCALES else groups
+    outputs = [codes, grid(columns, dtypes["scales"])]
+    return [*outputs, grid(groups, torch.int32)] if "zero_points" in dtypes else outputs

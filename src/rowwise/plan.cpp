@@ -1,0 +1,185 @@
+#include "rowwise/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+namespace quantern {
+namespace {
+
+constexpr int kCtaThreads = 128;
+/// From this many values for each SM, a kernel takes several waves.
+constexpr int64_t kStreamingValues = 3 * kMaxTeam * kChunk;
+/// Enough to keep DRAM busy while a team computes. More makes it less efficient.
+constexpr int64_t kLookAheadBytesPerSm = 16 << 10;
+
+PrologueForm form_of(const RowProblem& problem) {
+  const NormProblem& norm = problem.norm;
+  const HadamardSize size = problem.hadamard.size;
+  switch (problem.prologue) {
+    case PrologueKind::kNorm:
+      return norm.weight.present() && (norm.unit_offset || norm.weight.dtype != problem.input.dtype)
+                 ? PrologueForm::kWideNorm
+                 : PrologueForm::kNorm;
+    case PrologueKind::kGate:
+      return problem.gate.counts.present() ? PrologueForm::kMaskedGate : PrologueForm::kGate;
+    case PrologueKind::kHadamard:
+      return size.outer > 1 || size.bits > kSegmentBits ? PrologueForm::kWideHadamard
+                                                        : PrologueForm::kHadamard;
+    default:
+      return PrologueForm::kNone;
+  }
+}
+
+RowLayout layout_of(const RowProblem& problem) {
+  RowLayout layout = problem.width % kVector == 0 ? RowLayout::kAligned : RowLayout::kRagged;
+  for (const Rows* rows : {&problem.input, &problem.out, &problem.codes, &problem.norm.weight,
+                           &problem.norm.residual}) {
+    if (!rows->present()) continue;
+    if (rows->column_stride != 1) return RowLayout::kAny;
+    if (rows->alignment < std::min(kVector * size_in_bytes(rows->dtype), 16))
+      layout = RowLayout::kRagged;
+  }
+  return layout;
+}
+
+std::optional<RowOutput> output_of(const RowProblem& problem) {
+  if (problem.scaling == Scaling::kNone) return RowOutput{};
+  const ScaleGrid& grid = problem.grid;
+  const bool usual = problem.scaling == Scaling::kGroup
+                         ? grid.group_columns == kBlock && problem.scale_ub == nullptr
+                         : grid.groups == 1 && (grid.group_rows == 1 || grid.scales.count == 1);
+  if (!usual || grid.packed() || problem.out.present()) return std::nullopt;
+  return RowOutput{problem.scaling, grid.format};
+}
+
+/// Splits the rows of all tensors into runs of one length, so that a kernel finds a row with two
+/// 32-bit products. Returns that length, or nothing if some tensor's strides do not allow it.
+std::optional<int> split_into_runs(RowProblem& problem) {
+  const std::array tensors{&problem.input, &problem.out, &problem.codes, &problem.norm.residual,
+                           &problem.grid.scales};
+  int run = problem.input.count;
+  for (const Rows* rows : tensors) {
+    if (rows->rank > 1) run = rows->extents[0];
+  }
+  for (Rows* rows : tensors) {
+    if (rows->rank > 2 || (rows->rank == 2 && rows->extents[0] != run)) return std::nullopt;
+    if (rows->count == 1) rows->strides[0] = 0;  // A tensor's one scale serves every row.
+    if (rows->rank == 1) rows->strides[1] = run < rows->count ? run * rows->strides[0] : 0;
+    if (std::max(rows->strides[0], rows->strides[1]) > UINT32_MAX) return std::nullopt;
+  }
+  return run;
+}
+
+/// A shuffle loads the shared-memory pipe as one access does, and a pass takes four, with those
+/// that enter and leave shared memory. So shuffles go as far as they can if that saves the pass.
+HadamardPlan plan_hadamard(HadamardSize size) {
+  HadamardPlan plan{
+      .register_bits = size.bits, .second_order = size.outer, .second_stride = 1 << size.bits};
+  if (size.bits <= kSegmentBits) return plan;
+  plan.register_bits = kOctetBits;
+  const int rest = size.bits - kOctetBits;
+  plan.first_order = 1 << (rest <= 5 ? rest : ceil_div(rest, 2));
+  if (size.outer == 1) {
+    plan.second_order = (1 << rest) / plan.first_order;
+    plan.second_stride = kBlock * plan.first_order;
+  }
+  return plan;
+}
+
+int team_for(int columns, int chunks) {
+  const int threads = ceil_div(columns, chunks * kChunk);
+  if (threads >= kWarpSize) return round_up(threads, kWarpSize);
+  return std::max(static_cast<int>(std::bit_ceil<unsigned>(threads)), kOctet);
+}
+
+/// The leanest variant that can hold `columns` at once.
+RowVariant choose_variant(const RowProblem& problem, const RowPlan& plan, int columns) {
+  const RowLayout layout = layout_of(problem);
+  const std::optional<RowOutput> output = output_of(problem);
+  // Large teams that stream are faster as twice as many of half the size, since each waits at its
+  // barriers. A residual doubles a thread's loads already.
+  bool prefers_two = plan.streams && columns > 2 * kCtaThreads * kChunk / 2 &&
+                     !problem.norm.residual.present() &&
+                     (problem.prologue == PrologueKind::kNorm || columns > 4096);
+  for (const RowVariant variant : {RowVariant{layout, prefers_two ? 2 : 1, output},
+                                   RowVariant{layout, prefers_two ? 1 : 2, output},
+                                   RowVariant{layout, 1}, RowVariant{layout, 2}}) {
+    if (is_compiled(variant, problem.input.dtype, plan.prologue) &&
+        columns <= variant.max_columns(plan.prologue)) {
+      return variant;
+    }
+  }
+  return {};
+}
+
+/// Cuts the `span` columns of a row into tiles, which end where granules do unless those are
+/// larger.
+void choose_tiles(const RowProblem& problem, int span, int granule, RowPlan& plan) {
+  const int chunks = plan.variant.chunks;
+  const int capacity = plan.variant.max_columns(plan.prologue);
+  const int even_share = team_for(ceil_div(span, ceil_div(span, kCtaThreads * kChunk)), 1) * kChunk;
+  const int wanted = problem.reduces_rows() ? capacity : even_share;
+  plan.hadamard.parts = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(granule, capacity)));
+  plan.tile_columns = span <= wanted ? span
+                                     : std::min(std::max(wanted / granule, 1) * granule, span) /
+                                           plan.hadamard.parts;
+  const int tiles = ceil_div(span, plan.tile_columns);
+  plan.team_tiles = problem.reduces_rows() ? tiles : plan.hadamard.parts;
+  plan.column_ctas = tiles / plan.team_tiles;
+
+  plan.team = team_for(plan.tile_columns, chunks);
+  // Whole warps, but no more teams than that takes if rows are few.
+  plan.teams = std::clamp(kCtaThreads / plan.team, 1,
+                          round_up(problem.input.count, std::max(kWarpSize / plan.team, 1)));
+  if (plan.prologue == PrologueForm::kWideHadamard) {
+    plan.team_shared_bytes = static_cast<int>(sizeof(TeamScratch)) +
+                             4 * plan.hadamard.parts * chunks * plan.team * kChunk;
+  } else if (problem.reduces_rows() && plan.team > kWarpSize) {
+    plan.team_shared_bytes = sizeof(TeamScratch);
+  }
+}
+
+int row_ctas_for(const RowProblem& problem, const RowPlan& plan, const DeviceFacts& device) {
+  if (plan.prologue != PrologueForm::kMaskedGate) return ceil_div(problem.input.count, plan.teams);
+  // Twice what the GPU holds at once, however many rows the experts have room for.
+  const int experts = problem.gate.counts.width;
+  const int ctas = 2 * device.sm_count * kMaxTeam / (plan.team * plan.teams);
+  return experts * std::min(ceil_div(problem.gate.expert_rows, plan.teams),
+                            ceil_div(ceil_div(ctas, plan.column_ctas), std::min(experts, 8)));
+}
+
+}  // namespace
+
+RowPlan plan_rows(RowProblem& problem, const DeviceFacts& device) {
+  const Rows& input = problem.input;
+  RowPlan plan{.prologue = form_of(problem),
+               .lead = problem.scaling == Scaling::kGroup ? problem.grid.offset : 0,
+               .streams = int64_t{input.count} * problem.width > kStreamingValues * device.sm_count,
+               .hadamard = plan_hadamard(problem.hadamard.size)};
+  // Groups and Hadamard blocks both end where a granule does.
+  const int granule = std::lcm(kBlock, problem.hadamard.size.block());
+  const int span = round_up(std::max(plan.lead + problem.width, 1), kBlock);
+  if (const std::optional<int> run = split_into_runs(problem)) {
+    plan.inner_rows = *run;
+    plan.variant =
+        choose_variant(problem, plan, problem.reduces_rows() ? span : std::min(granule, span));
+  }
+  choose_tiles(problem, span, granule, plan);
+  plan.row_ctas = row_ctas_for(problem, plan, device);
+
+  const bool has_residual = problem.norm.residual.present();
+  if (plan.streams && !plan.variant.general() && plan.inner_rows == input.count &&
+      plan.prologue != PrologueForm::kMaskedGate) {
+    const int row_bytes = input.width * size_in_bytes(input.dtype) * (has_residual ? 2 : 1);
+    int64_t bytes = kLookAheadBytesPerSm;
+    plan.rows_ahead = static_cast<int>(bytes * device.sm_count / row_bytes);
+    plan.rows_that_look_ahead = input.count - plan.rows_ahead;
+  }
+  plan.releases_late = problem.prologue != PrologueKind::kNone &&
+                       (plan.team_shared_bytes > 0 ||
+                        int64_t{plan.row_ctas} * plan.column_ctas > device.sm_count / 2);
+  return plan;
+}
+
+}  // namespace quantern

@@ -1,0 +1,92 @@
+// Row plans for random problems, with no GPU.
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <random>
+
+#include "rowwise/plan.h"
+
+namespace quantern {
+namespace {
+
+constexpr DeviceFacts kH100{
+    .compute_capability = 90, .sm_count = 132, .shared_bytes_per_cta = 232448};
+
+class RandomProblems {
+ public:
+  RowProblem next() {
+    RowProblem problem{.prologue = static_cast<PrologueKind>(below(4)),
+                       .scaling = static_cast<Scaling>(below(4))};
+    int unit = std::array{1, 8, 128, 1024}[below(4)];
+    if (problem.prologue == PrologueKind::kHadamard) {
+      do {
+        problem.hadamard.size = {std::array{1, 12, 20, 28}[below(4)], below(16)};
+        unit = problem.hadamard.size.block();
+      } while (unit < 2 || unit > kMaxHadamardBlock);
+    }
+    problem.width = unit * (1 + below(1 << below(8)));
+    const int count = 1 + below(1 << below(18));
+    const DType dtype = below(3) == 0 ? DType::kFloat32 : DType::kBFloat16;
+    problem.input = rows(dtype, count, problem.width);
+    if (problem.scaling == Scaling::kNone) {
+      problem.out = problem.input;
+      return problem;
+    }
+    const bool shard =
+        problem.scaling == Scaling::kGroup && problem.prologue == PrologueKind::kNone;
+    const GroupShape group =
+        problem.scaling == Scaling::kGroup ? GroupShape{1, 64 << below(2)} : kPerToken;
+    problem.codes = rows(DType::kFloat8E4M3, count, problem.width);
+    problem.grid = make_grid(group, shard ? kChunk * below(4) : 0, problem.codes);
+    problem.grid.scales = rows(DType::kFloat32, count, problem.grid.groups);
+    return problem;
+  }
+
+ private:
+  int below(int end) { return static_cast<int>(random_() % end); }
+  Rows rows(DType dtype, int count, int width) {
+    return rows_of(contiguous_view(&memory_, dtype, {count, width}));
+  }
+
+  std::mt19937 random_{0};
+  alignas(16) char memory_ = 0;
+};
+
+TEST(RowPlan, NamesACompiledKernelThatFitsAndCoversEveryRow) {
+  RandomProblems problems;
+  for (int trial = 0; trial < 200000; ++trial) {
+    RowProblem problem = problems.next();
+    const RowPlan plan = plan_rows(problem, kH100);
+    const int block = problem.hadamard.size.block();
+    const int span = plan.lead + problem.width;
+    SCOPED_TRACE(testing::Message()
+                 << problem.input.count << " x " << problem.width << ", block " << block);
+
+    ASSERT_TRUE(is_compiled(plan.variant, problem.input.dtype, plan.prologue));
+    ASSERT_LE(plan.team * plan.teams, plan.variant.max_team(plan.prologue));
+    ASSERT_EQ(plan.team * plan.teams % kWarpSize, 0);
+    ASSERT_TRUE(plan.team % kWarpSize == 0 || std::has_single_bit<unsigned>(plan.team));
+    ASSERT_LE(plan.teams * plan.team_shared_bytes, kH100.shared_bytes_per_cta);
+    ASSERT_TRUE(plan.variant.general() || plan.team_tiles == 1);
+
+    ASSERT_EQ(plan.row_ctas, ceil_div(problem.input.count, plan.teams));
+    ASSERT_EQ(plan.tile_columns % kBlock, 0);
+    ASSERT_LE(plan.tile_columns, plan.team * plan.variant.chunks * kChunk);
+    ASSERT_EQ(plan.column_ctas * plan.team_tiles, ceil_div(span, plan.tile_columns));
+    ASSERT_TRUE(plan.column_ctas == 1 || !problem.reduces_rows());
+    ASSERT_LE(plan.rows_that_look_ahead + plan.rows_ahead, problem.input.count);
+
+    // A sum's order must not depend on the plan, and a Hadamard block must stay within its team.
+    if (problem.prologue == PrologueKind::kNorm && plan.team_tiles > 1) {
+      ASSERT_EQ(plan.tile_columns, kSumFanIn * kSegment);
+    }
+    const HadamardPlan& hadamard = plan.hadamard;
+    ASSERT_TRUE(plan.tile_columns >= span || hadamard.parts * plan.tile_columns % block == 0);
+    ASSERT_EQ(plan.team_tiles % hadamard.parts, 0);
+    ASSERT_EQ((hadamard.first_order * hadamard.second_order) << hadamard.register_bits, block);
+    ASSERT_GE(plan.team * kChunk, 1 << hadamard.register_bits);
+  }
+}
+
+}  // namespace
+}  // namespace quantern

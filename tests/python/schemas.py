@@ -1,0 +1,14 @@
+import torch
+
+from tensors import bits
+
+
+def assert_schema_and_fake_hold(op, arguments):
+    """The fake gives the real shapes and strides, and exactly the declared arguments change."""
+    # opcheck's own schema test cannot compare FP8 tensors.
+    torch.library.opcheck(op, arguments, test_utils="test_faketensor")
+    before = [value.clone() if torch.is_tensor(value) else None for value in arguments]
+    op(*arguments)
+    for declared, old, new in zip(op._schema.arguments, before, arguments, strict=True):
+        if old is not None:
+            assert torch.equal(bits(old), bits(new)) == (declared.alias_info is None)
