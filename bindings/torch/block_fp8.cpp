@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "ops.h"
 #include "options.h"
 
 namespace quantern::binding {
@@ -71,6 +72,9 @@ void linear_out_op(const Tensor& out, const Tensor& x, const Tensor& weight,
 }
 
 }  // namespace
+
+GemmFunction* const block_fp8_gemm = &gemm_op;
+LinearFunction* const block_fp8_linear = &linear_op;
 
 STABLE_TORCH_LIBRARY_FRAGMENT(quantern, m) {
   m.def(

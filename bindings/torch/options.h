@@ -28,6 +28,8 @@ enum Flag : int64_t {
   kGeluMul = 1 << 16,
   kGeluTanhMul = 1 << 17,
   kHadamard = 1 << 18,
+  kKeepValues = 1 << 19,
+  kRoundOnce = 1 << 20,
 };
 
 /// Whether any of `wanted` is set.

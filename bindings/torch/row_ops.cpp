@@ -6,30 +6,31 @@
 #include <tuple>
 #include <vector>
 
+#include "ops.h"
 #include "options.h"
 #include "quantern/row_op.h"
 
 namespace quantern::binding {
 namespace {
 
-using OptionalTensor = std::optional<Tensor>;
-
-/// `operand` is the norm's weight or the gate's counts, and `constant` eps or Hadamard's scale.
-Prologue prologue_of(const OptionalTensor& operand, std::optional<double> constant,
-                     std::optional<int64_t> block_size, int64_t flags) {
+Prologue prologue_of(const OptionalTensor& second, const OptionalTensor& operand,
+                     std::optional<double> constant, std::optional<int64_t> block_size,
+                     int64_t flags) {
   if (has(flags, kRmsNorm)) {
     return RmsNorm{.weight = input_view("weight", operand),
                    .eps = static_cast<float>(constant.value_or(0)),
-                   .unit_offset = has(flags, kUnitOffset)};
+                   .residual = input_view("residual", second),
+                   .unit_offset = has(flags, kUnitOffset),
+                   .round_once = has(flags, kRoundOnce)};
   }
   if (has(flags, kHadamard)) return Hadamard{block_size, constant};
   if (!has(flags, kSiluMul | kGeluMul | kGeluTanhMul)) return {};
   const Activation gelu = has(flags, kGeluTanhMul) ? Activation::kGeluTanh : Activation::kGelu;
   return GatedActivation{has(flags, kSiluMul) ? Activation::kSilu : gelu,
-                         input_view("counts", operand)};
+                         input_view("counts", operand), input_view("up", second)};
 }
 
-/// Without the tensors that it writes. `given` is the static scales, or else scale_ub.
+/// Without the tensors that it writes.
 std::optional<Quantizer> quantizer_of(const OptionalTensor& given,
                                       const OptionalTensor& given_zero_points, GroupShape group,
                                       int64_t offset, int64_t flags) {
@@ -73,30 +74,34 @@ TensorView grid_like(const TensorView& codes, int64_t width, DType dtype, GroupS
 
 std::vector<Tensor> allocate_outputs(RowOp& call, int64_t flags) {
   const auto* gate = std::get_if<GatedActivation>(&call.prologue);
-  const int64_t width = call.x.shape[call.x.rank - 1] / (gate != nullptr ? 2 : 1);
+  const int64_t width = call.x.shape[call.x.rank - 1] / (gate != nullptr && !gate->up ? 2 : 1);
   std::vector<Tensor> outputs;
   outputs.reserve(3);
   const auto add = [&](TensorView view) {
     outputs.push_back(allocate(view));
     return view;
   };
-  if (!call.quantizer) {
-    call.out = add(rows_like(call.x, width, call.x.dtype));
-    return outputs;
+  if (call.quantizer) {
+    call.quantizer->result.codes =
+        add(rows_like(call.x, width, has(flags, kInt8Codes) ? DType::kInt8 : DType::kFloat8E4M3));
   }
-  QuantizedTensor& result = call.quantizer->result;
-  result.codes =
-      add(rows_like(call.x, width, has(flags, kInt8Codes) ? DType::kInt8 : DType::kFloat8E4M3));
-  if (call.quantizer->static_scales) return outputs;
-  const int64_t groups =
-      groups_of(std::clamp<int64_t>(result.offset, 0, 128) + width, result.group.columns);
-  const auto add_grid = [&](int64_t columns, DType dtype) {
-    return add(grid_like(result.codes, columns, dtype, result.group,
-                         gate != nullptr && gate->counts && call.x.rank == 3, flags));
-  };
-  result.scales = has(flags, kPackedScales) ? add_grid(groups_of(groups, 4), DType::kInt32)
-                                            : add_grid(groups, DType::kFloat32);
-  if (has(flags, kZeroPoints)) result.zero_points = add_grid(groups, DType::kInt32);
+  if (call.quantizer && !call.quantizer->static_scales) {
+    QuantizedTensor& result = call.quantizer->result;
+    const int64_t groups =
+        groups_of(std::clamp<int64_t>(result.offset, 0, 128) + width, result.group.columns);
+    const bool per_expert = gate != nullptr && gate->counts && call.x.rank == 3;
+    const auto add_grid = [&](int64_t columns, DType dtype) {
+      return add(grid_like(result.codes, columns, dtype, result.group, per_expert, flags));
+    };
+    result.scales = has(flags, kPackedScales) ? add_grid(groups_of(groups, 4), DType::kInt32)
+                                              : add_grid(groups, DType::kFloat32);
+    if (has(flags, kZeroPoints)) result.zero_points = add_grid(groups, DType::kInt32);
+  }
+  if (!call.quantizer || has(flags, kKeepValues))
+    call.out = add(rows_like(call.x, width, call.x.dtype));
+  if (auto* norm = std::get_if<RmsNorm>(&call.prologue); norm != nullptr && norm->residual) {
+    norm->sum = add(rows_like(call.x, width, call.x.dtype));
+  }
   return outputs;
 }
 
@@ -106,18 +111,12 @@ void run_on_device(RowOp& call, int64_t flags) {
   raise_on_failure(run(call));
 }
 
-std::vector<Tensor> allocate_and_run(RowOp& call, int64_t flags) {
-  std::vector<Tensor> outputs = allocate_outputs(call, flags);
-  run_on_device(call, flags);
-  return outputs;
-}
-
-RowOp call_of(const Tensor& x, const OptionalTensor& operand, std::optional<double> constant,
-              std::optional<int64_t> block_size, const OptionalTensor& given,
-              const OptionalTensor& given_zero_points, int64_t group_rows, int64_t group_columns,
-              int64_t offset, int64_t flags) {
+RowOp call_of(const Tensor& x, const OptionalTensor& second, const OptionalTensor& operand,
+              std::optional<double> constant, std::optional<int64_t> block_size,
+              const OptionalTensor& given, const OptionalTensor& given_zero_points,
+              int64_t group_rows, int64_t group_columns, int64_t offset, int64_t flags) {
   return {.x = input_view("x", x),
-          .prologue = prologue_of(operand, constant, block_size, flags),
+          .prologue = prologue_of(second, operand, constant, block_size, flags),
           .quantizer =
               quantizer_of(given, given_zero_points, {group_rows, group_columns}, offset, flags)};
 }
@@ -136,7 +135,9 @@ struct RowOpForms {
 
   static std::vector<Tensor> allocating(Arguments... arguments) {
     RowOp call = call_of(arguments...);
-    return allocate_and_run(call, flags_of(arguments...));
+    std::vector<Tensor> outputs = allocate_outputs(call, flags_of(arguments...));
+    run_on_device(call, flags_of(arguments...));
+    return outputs;
   }
 
   /// torch.compile cannot trace an op that mutates a tensor and returns a list, so empty tensors
@@ -145,8 +146,9 @@ struct RowOpForms {
                                                           Arguments... arguments) {
     const TensorView sum = output_view("residual", residual);
     RowOp call = call_of(arguments...);
+    std::vector<Tensor> outputs = allocate_outputs(call, flags_of(arguments...));
     set_residual(call, sum);
-    std::vector<Tensor> outputs = allocate_and_run(call, flags_of(arguments...));
+    run_on_device(call, flags_of(arguments...));
     TensorView nothing = contiguous_view(nullptr, DType::kFloat32, {0}, call.x.device);
     while (outputs.size() < 3) outputs.push_back(allocate(nothing));
     return {outputs[0], outputs[1], outputs[2]};
@@ -194,8 +196,10 @@ Tensor dequantize_op(const Tensor& codes, const Tensor& scales, const OptionalTe
 
 }  // namespace
 
-#define QUANTERN_ROW_OP_ARGUMENTS                                               \
-  "Tensor x, Tensor? operand, float? constant, int? block_size, Tensor? given," \
+RowOpFunction* const row_op = &Forms::allocating;
+
+#define QUANTERN_ROW_OP_ARGUMENTS                                                               \
+  "Tensor x, Tensor? second, Tensor? operand, float? constant, int? block_size, Tensor? given," \
   " Tensor? given_zero_points, int group_rows, int group_columns, int offset, int flags"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(quantern, m) {

@@ -14,10 +14,13 @@ namespace quantern {
 struct RmsNorm {
   std::optional<TensorView> weight;  ///< [K], in the dtype of x or FP32.
   float eps = 1e-6F;
-  /// Like x. Then h = T(x + residual), which overwrites it.
+  /// Like x. Then h = T(x + residual), which overwrites it unless there is a `sum` to take h.
   std::optional<TensorView> residual;
+  std::optional<TensorView> sum;
   /// Gemma's form: y = T(h * r * (1 + weight)).
   bool unit_offset = false;
+  /// That of torch.nn.RMSNorm: y = T(h * r * weight).
+  bool round_once = false;
 };
 
 enum class Activation { kSilu, kGelu, kGeluTanh };
@@ -27,6 +30,7 @@ struct GatedActivation {
   Activation activation = Activation::kSilu;
   /// INT32 [E], for x [E, M, 2K]. Only the first counts[e] rows of expert e are read or written.
   std::optional<TensorView> counts;
+  std::optional<TensorView> up;  ///< Like x, which is then the gate alone.
 };
 
 inline constexpr int64_t kMaxHadamardBlock = 32768;

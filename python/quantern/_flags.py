@@ -21,9 +21,20 @@ SILU_MUL = 1 << 15
 GELU_MUL = 1 << 16
 GELU_TANH_MUL = 1 << 17
 HADAMARD = 1 << 18
+KEEP_VALUES = 1 << 19
+ROUND_ONCE = 1 << 20
 
 OVERLAP = EARLY_WEIGHTS | EARLY_SUCCESSOR
 GATED = SILU_MUL | GELU_MUL | GELU_TANH_MUL
+PROLOGUE = RMS_NORM | GATED | HADAMARD
+CODES = FP8_CODES | INT8_CODES
+
+OUTPUT_DTYPES = {torch.bfloat16: 0, torch.float16: FLOAT16_OUTPUT, torch.float32: FLOAT32_OUTPUT}
+
+
+def for_linear(power_of_two_scales: bool) -> int:
+    """Those of the quantizer inside a block-FP8 linear."""
+    return FP8_CODES + COLUMN_MAJOR_SCALES + (POWER_OF_TWO_SCALES if power_of_two_scales else 0)
 
 
 def of_overlap(overlap: int) -> int:

@@ -23,6 +23,7 @@ def _check_one_device(*arguments: object) -> None:
 @torch.library.register_fake("quantern::row_op")
 def _row_op(
     x: Tensor,
+    second: Tensor | None,
     operand: Tensor | None,
     constant: float | None,
     block_size: int | None,
@@ -30,8 +31,8 @@ def _row_op(
     given_zero_points: Tensor | None,
     *options: int,
 ) -> list[Tensor]:
-    _check_one_device(x, operand, given, given_zero_points)
-    return row_op_outputs(x, operand, *options)
+    _check_one_device(x, second, operand, given, given_zero_points)
+    return row_op_outputs(x, second, operand, *options)
 
 
 @torch.library.register_fake("quantern::row_op_residual")
@@ -39,6 +40,13 @@ def _row_op_residual(residual: Tensor, x: Tensor, *arguments: Any) -> tuple[Tens
     _check_one_device(residual, x)
     outputs: list[Tensor] = _row_op(x, *arguments)
     return *outputs, *(x.new_empty(0, dtype=torch.float32) for _ in range(3 - len(outputs)))
+
+
+@torch.library.register_fake("quantern::chain")
+def _chain(inputs: list[Tensor], program: list[int]) -> list[Tensor]:
+    from quantern._chain import run_step_by_step  # It needs the ops that this module loads.
+
+    return run_step_by_step(inputs, program)
 
 
 @torch.library.register_fake("quantern::dequantize")

@@ -35,7 +35,7 @@ def _column_major(
 
 def output_dtypes(flags: int) -> dict[str, torch.dtype]:
     """What a row op's quantizer writes, by name. It is empty without a quantizer."""
-    if not flags & (_flags.FP8_CODES | _flags.INT8_CODES):
+    if not flags & _flags.CODES:
         return {}
     dtypes = {"codes": torch.int8 if flags & _flags.INT8_CODES else torch.float8_e4m3fn}
     if not flags & _flags.STATIC_SCALES:
@@ -46,13 +46,23 @@ def output_dtypes(flags: int) -> dict[str, torch.dtype]:
 
 
 def row_op_outputs(
-    x: Tensor, operand: Tensor | None, group_rows: int, group_columns: int, offset: int, flags: int
+    x: Tensor,
+    second: Tensor | None,
+    operand: Tensor | None,
+    group_rows: int,
+    group_columns: int,
+    offset: int,
+    flags: int,
 ) -> list[Tensor]:
-    width = x.shape[-1] // 2 if flags & _flags.GATED else x.shape[-1]
+    width = x.shape[-1] // 2 if flags & _flags.GATED and second is None else x.shape[-1]
     dtypes = output_dtypes(flags)
     codes = rows_like(x, width, dtypes.pop("codes", x.dtype))
+    has_sum = bool(flags & _flags.RMS_NORM) and second is not None
+    extras = [
+        rows_like(x, width, x.dtype) for _ in range(bool(flags & _flags.KEEP_VALUES) + has_sum)
+    ]
     if not dtypes:
-        return [codes]
+        return [codes, *extras]
 
     def grid(columns: int, dtype: torch.dtype) -> Tensor:
         if group_rows == WHOLE:
@@ -66,5 +76,5 @@ def row_op_outputs(
 
     groups = 1 if group_columns == WHOLE else ceil_div(offset + width, group_columns)
     columns = ceil_div(groups, 4) if flags & _flags.PACKED_SCALES else groups
-    outputs = [codes, grid(columns, dtypes["scales"])]
-    return [*outputs, grid(groups, torch.int32)] if "zero_points" in dtypes else outputs
+    zero_points = [grid(groups, torch.int32)] if "zero_points" in dtypes else []
+    return [codes, grid(columns, dtypes["scales"]), *zero_points, *extras]

@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         "--shapes",
         nargs="+",
         metavar="SHAPE",
-        help="tokens x outputs x inputs, such as 1x4096x4096; for row ops tokens x width",
+        help="tokens x outputs x inputs, such as 1x4096x4096; or tokens x width; or tokens",
     )
     bench.add_argument("--no-peers", action="store_true", help="time only Quantern")
     bench.add_argument("--csv", type=Path, metavar="FILE", help="write the results here")

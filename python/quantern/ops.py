@@ -11,7 +11,7 @@ _gemm = _library.ops.block_fp8_gemm.default
 _linear = _library.ops.block_fp8_linear.default
 
 
-def _gemm_flags(overlap: Overlap, power_of_two_scales: bool = False) -> int:
+def gemm_flags(overlap: Overlap, power_of_two_scales: bool = False) -> int:
     flags = _flags.of_overlap(overlap) + (_flags.POWER_OF_TWO_SCALES if power_of_two_scales else 0)
     return flags + _flags.BATCH_INVARIANT if options.is_batch_invariant() else flags
 
@@ -41,11 +41,11 @@ def block_fp8_gemm(
         if out_dtype is None and bias is not None:
             out_dtype = bias.dtype
         float16 = _flags.FLOAT16_OUTPUT if out_dtype == torch.float16 else 0
-        result: Tensor = _gemm(*operands, _gemm_flags(overlap) + float16)
+        result: Tensor = _gemm(*operands, gemm_flags(overlap) + float16)
         return result
     if out_dtype not in (None, out.dtype):
         raise ValueError(f"out has dtype {out.dtype}, expected out_dtype, {out_dtype}")
-    _library.ops.block_fp8_gemm_out(out, *operands, _gemm_flags(overlap))
+    _library.ops.block_fp8_gemm_out(out, *operands, gemm_flags(overlap))
     return out
 
 
@@ -62,7 +62,7 @@ def block_fp8_linear(
     overlap: Overlap = Overlap.NONE,
 ) -> Tensor:
     """Return the bits of `quantize_group_fp8` then `block_fp8_gemm`, in the dtype of `x`."""
-    flags = _gemm_flags(overlap, power_of_two_scales)
+    flags = gemm_flags(overlap, power_of_two_scales)
     if out is None:
         result: Tensor = _linear(x, weight, weight_scale, bias, n_offset, k_offset, flags)
         return result

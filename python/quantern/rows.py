@@ -23,12 +23,6 @@ _row_op_residual = _library.ops.row_op_residual.default
 _row_op_out = _library.ops.row_op_out.default
 _dequantize = _library.ops.dequantize.default
 
-_OUTPUT_FLAGS = {
-    torch.bfloat16: 0,
-    torch.float16: _flags.FLOAT16_OUTPUT,
-    torch.float32: _flags.FLOAT32_OUTPUT,
-}
-
 
 def _written(out: Outputs, flags: int) -> list[Tensor]:
     """The core follows the dtypes of its outputs, so here they are held to the quantizer's."""
@@ -54,6 +48,7 @@ def _run(
     constant: float | None = None,
     block_size: int | None = None,
     residual: Tensor | None = None,
+    up: Tensor | None = None,
 ) -> Outputs:
     given, zero_points, grid = None, None, (0, 0, 0)
     if quantizer is not None:
@@ -62,7 +57,7 @@ def _run(
         given, zero_points, grid = quantizer.given, quantizer.given_zero_points, quantizer.grid
         flags += quantizer.flags
     flags += _flags.of_overlap(overlap)
-    arguments = (x, operand, constant, block_size, given, zero_points, *grid, flags)
+    arguments = (x, up, operand, constant, block_size, given, zero_points, *grid, flags)
     written: Sequence[Tensor]
     if out is not None:
         written = _written(out, flags)
@@ -94,6 +89,7 @@ def rms_norm(
     *,
     residual: Tensor | None = None,
     unit_offset: bool = False,
+    round_once: bool = False,
     quantizer: Quantizer | None = None,
     out: Outputs | None = None,
     overlap: Overlap = Overlap.NONE,
@@ -101,32 +97,35 @@ def rms_norm(
     """Normalize each row by its root mean square, and multiply by `weight`.
 
     With `residual`, first add `x` to that in place, and normalize the sum. `unit_offset` multiplies
-    by `1 + weight`, as Gemma does.
+    by `1 + weight`, as Gemma does. That and `round_once` do not round before the weight.
     """
     flags = _flags.RMS_NORM + (_flags.UNIT_OFFSET if unit_offset else 0)
+    flags += _flags.ROUND_ONCE if round_once else 0
     return _run(x, flags, quantizer, out, overlap, weight, eps, residual=residual)
 
 
 def silu_mul(
     x: Tensor,
     *,
+    up: Tensor | None = None,
     counts: Tensor | None = None,
     quantizer: Quantizer | None = None,
     out: Outputs | None = None,
     overlap: Overlap = Overlap.NONE,
 ) -> Outputs:
-    """Return `silu(gate) * up`, for the two halves of each row.
+    """Return `silu(gate) * up`, for the two halves of each row, or for `x` and `up`.
 
     With INT32 `counts` [E] and `x` [E, M, 2K], only the first `counts[e]` rows of each expert are
     read and written.
     """
-    return _run(x, _flags.SILU_MUL, quantizer, out, overlap, counts)
+    return _run(x, _flags.SILU_MUL, quantizer, out, overlap, counts, up=up)
 
 
 def gelu_mul(
     x: Tensor,
     approximate: Literal["none", "tanh"] = "none",
     *,
+    up: Tensor | None = None,
     counts: Tensor | None = None,
     quantizer: Quantizer | None = None,
     out: Outputs | None = None,
@@ -136,7 +135,7 @@ def gelu_mul(
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate is {approximate!r}, expected 'none' or 'tanh'")
     flags = _flags.GELU_TANH_MUL if approximate == "tanh" else _flags.GELU_MUL
-    return _run(x, flags, quantizer, out, overlap, counts)
+    return _run(x, flags, quantizer, out, overlap, counts, up=up)
 
 
 def hadamard(
@@ -208,9 +207,9 @@ def dequantize(
     Scales broadcast over the tensor, its rows or its columns, unless `group_shape` gives the rows
     and columns that share one, such as (1, 128) or (128, 128).
     """
-    if dtype not in _OUTPUT_FLAGS:
+    if dtype not in _flags.OUTPUT_DTYPES:
         raise ValueError(f"dtype is {dtype}, expected torch.bfloat16, float16 or float32")
-    flags = _OUTPUT_FLAGS[dtype] + _flags.of_overlap(overlap)
+    flags = _flags.OUTPUT_DTYPES[dtype] + _flags.of_overlap(overlap)
     out: Tensor = _dequantize(
         codes, scales, zero_points, *group_extents(group_shape), offset, flags
     )

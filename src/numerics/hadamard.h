@@ -90,13 +90,13 @@ QUANTERN_HOST_DEVICE float signed_sum(const float (&pairs)[kOrder]) {
 
 /// Multiplies the kOrder values that lie `stride` apart by H_kOrder, in place.
 template <int kOrder, class Stride>
-QUANTERN_HOST_DEVICE void multiply_by_hadamard(float* first, Stride stride) {
+QUANTERN_HOST_DEVICE void multiply_by_hadamard(void* first, Stride stride) {
   // Under a run-time stride, walking up to load and down to store saves a register for each value.
   const auto opaque = [](int offset) {
     return std::is_same_v<Stride, int> ? pinned(offset) : offset;
   };
   const auto at = [&](int bytes) -> float& {
-    return *reinterpret_cast<float*>(reinterpret_cast<char*>(first) + bytes);
+    return *reinterpret_cast<float*>(static_cast<char*>(first) + bytes);
   };
   const int step = opaque(4 * stride);
   int offset = 0;

@@ -10,7 +10,7 @@
 namespace quantern {
 
 inline constexpr float kScaleFloor = 1e-10F;
-inline constexpr float kNoCap = std::numeric_limits<float>::infinity();
+inline constexpr float kNoCap = std::numeric_limits<float>::max();
 
 inline constexpr uint32_t kFloatExponentMask = 0x7F800000;
 inline constexpr uint32_t kFloatMantissaMask = 0x007FFFFF;
@@ -54,13 +54,13 @@ QUANTERN_HOST_DEVICE Coding coding_of(Extent extent, CodeFormat format, bool pow
   const auto below = reinterpret_bits<float>(extent.below);
   const auto above = reinterpret_bits<float>(extent.above);
   const float span = shifted ? above + below : above;
-  const float steps = format == CodeFormat::kFp8 ? 448 : shifted ? 255 : 127;
+  const float steps = format == CodeFormat::kFp8 ? 448.0F : shifted ? 255.0F : 127.0F;
   float scale = Division::by_constant(steps)(fmaxf(fminf(span, cap), kScaleFloor));
   if (power_of_two) {
     const auto bits = reinterpret_bits<uint32_t>(fmaxf(scale, kScaleFloor));
     scale = reinterpret_bits<float>((bits + kFloatMantissaMask) & kFloatExponentMask);
   }
-  const bool finite = span < kNoCap;
+  const bool finite = span <= kNoCap;
   const Division by_scale(finite ? scale : reinterpret_bits<float>(kFloatNanBits));
   return {by_scale, shifted && finite ? static_cast<int32_t>(rintf(by_scale(below) - 128)) : 0};
 }

@@ -19,8 +19,8 @@ Status broadcast_group(const Argument& scales, const Rows& values, GroupShape& g
   }
   if ((rows.count != 1 && rows.count != values.count) ||
       (rows.width != 1 && rows.width != values.width)) {
-    return invalid_argument("scales has ", rows.count, " rows of ", rows.width, ", expected 1 or ",
-                            values.count, " rows of 1 or ", values.width, ", or a group_shape");
+    return invalid_argument("scales is ", rows.count, " by ", rows.width, ", expected 1 or ",
+                            values.count, " by 1 or ", values.width, ", or a group_shape");
   }
   group = {rows.count == 1 ? GroupShape::kWhole : 1, rows.width == 1 ? GroupShape::kWhole : 1};
   return {};

@@ -9,17 +9,31 @@
 namespace quantern {
 namespace {
 
-/// A call's problem, and the tensors beyond x and out that its checks have met.
+/// A call's problem, and the tensors beyond x that its checks have met.
 struct Job {
   RowProblem problem;
+  Argument out{"out"};
   Argument weight{"weight"};
   Argument residual{"residual"};
+  Argument sum{"sum"};
+  Argument up{"up"};
   Argument counts{"counts"};
   Argument codes{"codes"};
   Argument scales{"scales"};
   Argument zero_points{"zero_points"};
   Argument scale_ub{"scale_ub"};
 };
+
+/// For an optional tensor in the dtype of x, with its rows and `width` columns.
+Status check_like(const std::optional<TensorView>& tensor, const TensorView& x, int width,
+                  Argument& argument, Rows& rows) {
+  if (!tensor) return {};
+  argument.tensor = &*tensor;
+  QUANTERN_TRY(argument.check({x.dtype}));
+  QUANTERN_TRY(argument.check_rows_like(x, width));
+  rows = rows_of(*tensor);
+  return {};
+}
 
 Status check_prologue(std::monostate /*none*/, const TensorView& /*x*/, Job& /*job*/) { return {}; }
 
@@ -31,7 +45,8 @@ Status check_prologue(const RmsNorm& norm, const TensorView& x, Job& job) {
   problem.prologue = PrologueKind::kNorm;
   problem.norm = {.eps = norm.eps,
                   .inverse_width = 1 / static_cast<float>(std::max(problem.width, 1)),
-                  .unit_offset = norm.unit_offset};
+                  .weight_offset = norm.unit_offset ? 1 : -0.0F,
+                  .rounds_once = norm.unit_offset || norm.round_once};
   if (norm.weight) {
     job.weight.tensor = &*norm.weight;
     QUANTERN_TRY(x.dtype == DType::kFloat32 ? job.weight.check({x.dtype})
@@ -39,23 +54,28 @@ Status check_prologue(const RmsNorm& norm, const TensorView& x, Job& job) {
     QUANTERN_TRY(job.weight.check_shape({problem.width}));
     problem.norm.weight = rows_of(*norm.weight);
   }
-  if (norm.residual) {
-    job.residual.tensor = &*norm.residual;
-    QUANTERN_TRY(job.residual.check({x.dtype}));
-    QUANTERN_TRY(job.residual.check_rows_like(x, problem.width));
-    problem.norm.residual = rows_of(*norm.residual);
-  }
-  return {};
+  if (norm.sum && !norm.residual) return invalid_argument("sum is given, expected a residual too");
+  QUANTERN_TRY(check_like(norm.residual, x, problem.width, job.residual, problem.norm.residual));
+  problem.norm.sum = problem.norm.residual;
+  return check_like(norm.sum, x, problem.width, job.sum, problem.norm.sum);
 }
 
 Status check_prologue(const GatedActivation& gate, const TensorView& x, Job& job) {
   RowProblem& problem = job.problem;
-  if (problem.width % 2 != 0) {
-    return invalid_argument("x has ", problem.width,
-                            " columns, expected an even number: the gate, then the up values");
-  }
   problem.prologue = PrologueKind::kGate;
-  problem.width /= 2;
+  QUANTERN_TRY(check_like(gate.up, x, problem.width, job.up, problem.gate.up));
+  if (!gate.up) {
+    if (problem.width % 2 != 0) {
+      return invalid_argument("x has ", problem.width,
+                              " columns, expected an even number: the gate, then the up values");
+    }
+    TensorView half = x;
+    half.shape[x.rank - 1] = problem.width /= 2;
+    problem.input = rows_of(half);
+    half.data =
+        static_cast<char*>(x.data) + problem.width * x.strides[x.rank - 1] * size_in_bytes(x.dtype);
+    problem.gate.up = rows_of(half);
+  }
   problem.gate.activation = gate.activation;
   if (gate.counts) {
     job.counts.tensor = &*gate.counts;
@@ -165,13 +185,16 @@ Status check_places(const RowOp& call, const Job& job) {
   const Argument x{"x", &call.x};
   // In place, x counts as the output: every thread writes only what it has read itself.
   const bool in_place = call.out && is_same_view(*call.out, call.x);
-  const Argument out = in_place ? x : optional_argument("out", call.out);
-  if (job.problem.scaling == Scaling::kStatic) {
-    return check_placement({{x, job.weight, job.counts, job.scales, job.zero_points}},
-                           {{out, job.residual, job.codes}});
-  }
-  return check_placement({{x, job.weight, job.counts, job.scale_ub}},
-                         {{out, job.residual, job.codes, job.scales, job.zero_points}});
+  const Argument out = in_place ? x : job.out;
+  // An argument that may be read or written counts as one, and as nothing for the other.
+  const Argument nothing;
+  const bool keeps_residual = job.sum.tensor != nullptr;
+  const bool given = job.problem.scaling == Scaling::kStatic;
+  return check_placement(
+      {{x, job.weight, job.up, job.counts, keeps_residual ? job.residual : nothing,
+        given ? job.scales : job.scale_ub, given ? job.zero_points : nothing}},
+      {{out, keeps_residual ? job.sum : job.residual, job.codes, given ? nothing : job.scales,
+        given ? nothing : job.zero_points}});
 }
 
 }  // namespace
@@ -188,12 +211,7 @@ Status run(const RowOp& call) {
   problem.width = problem.input.width;
   QUANTERN_TRY(std::visit([&](const auto& prologue) { return check_prologue(prologue, x, job); },
                           call.prologue));
-  if (call.out) {
-    const Argument out{"out", &*call.out};
-    QUANTERN_TRY(out.check({x.dtype}));
-    QUANTERN_TRY(out.check_rows_like(x, problem.width));
-    problem.out = rows_of(*call.out);
-  }
+  QUANTERN_TRY(check_like(call.out, x, problem.width, job.out, problem.out));
   if (call.quantizer) QUANTERN_TRY(check_quantizer(*call.quantizer, x, job));
   QUANTERN_TRY(check_places(call, job));
   return dispatch(problem, x.device, call.launch);

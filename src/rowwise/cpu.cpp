@@ -38,9 +38,10 @@ void normalize(const RowProblem& problem, int row, std::span<float> values) {
   const DType dtype = problem.input.dtype;
   if (norm.residual.present()) {
     const FloatRow residual(norm.residual, row);
+    const FloatRow sum(norm.sum, row);
     for (int column = 0; column < problem.width; ++column) {
       values[column] = round_to(dtype, values[column] + residual[column]);
-      residual.set(column, values[column]);
+      sum.set(column, values[column]);
     }
   }
   double squares = 0;
@@ -52,17 +53,17 @@ void normalize(const RowProblem& problem, int row, std::span<float> values) {
     if (!norm.weight.present()) {
       values[column] = unit;
     } else {
-      values[column] =
-          norm.unit_offset ? unit * (1 + weights[column]) : round_to(dtype, unit) * weights[column];
+      values[column] = norm.rounds_once ? unit * (norm.weight_offset + weights[column])
+                                        : round_to(dtype, unit) * weights[column];
     }
   }
 }
 
-void gate(const RowProblem& problem, const FloatRow& input, std::span<float> values) {
+void gate(const RowProblem& problem, int row, std::span<float> values) {
+  const FloatRow up(problem.gate.up, row);
   with_activation(problem.gate.activation, [&](auto activate) {
     for (int column = 0; column < problem.width; ++column) {
-      values[column] =
-          round_to(problem.input.dtype, activate(values[column])) * input[problem.width + column];
+      values[column] = round_to(problem.input.dtype, activate(values[column])) * up[column];
     }
   });
 }
@@ -80,7 +81,7 @@ void apply_prologue(const RowProblem& problem, int row, std::span<float> values)
   for (int column = 0; column < problem.width; ++column) values[column] = input[column];
   if (problem.prologue == PrologueKind::kNone) return;
   if (problem.prologue == PrologueKind::kNorm) normalize(problem, row, values);
-  if (problem.prologue == PrologueKind::kGate) gate(problem, input, values);
+  if (problem.prologue == PrologueKind::kGate) gate(problem, row, values);
   if (problem.prologue == PrologueKind::kHadamard) rotate(problem.hadamard, values);
   for (float& value : values) value = round_to(problem.input.dtype, value);
 }

@@ -18,7 +18,7 @@ PrologueForm form_of(const RowProblem& problem) {
   const HadamardSize size = problem.hadamard.size;
   switch (problem.prologue) {
     case PrologueKind::kNorm:
-      return norm.weight.present() && (norm.unit_offset || norm.weight.dtype != problem.input.dtype)
+      return norm.weight.present() && (norm.rounds_once || norm.weight.dtype != problem.input.dtype)
                  ? PrologueForm::kWideNorm
                  : PrologueForm::kNorm;
     case PrologueKind::kGate:
@@ -34,7 +34,7 @@ PrologueForm form_of(const RowProblem& problem) {
 RowLayout layout_of(const RowProblem& problem) {
   RowLayout layout = problem.width % kVector == 0 ? RowLayout::kAligned : RowLayout::kRagged;
   for (const Rows* rows : {&problem.input, &problem.out, &problem.codes, &problem.norm.weight,
-                           &problem.norm.residual}) {
+                           &problem.norm.residual, &problem.norm.sum, &problem.gate.up}) {
     if (!rows->present()) continue;
     if (rows->column_stride != 1) return RowLayout::kAny;
     if (rows->alignment < std::min(kVector * size_in_bytes(rows->dtype), 16))
@@ -56,7 +56,8 @@ std::optional<RowOutput> output_of(const RowProblem& problem) {
 /// Splits the rows of all tensors into runs of one length, so that a kernel finds a row with two
 /// 32-bit products. Returns that length, or nothing if some tensor's strides do not allow it.
 std::optional<int> split_into_runs(RowProblem& problem) {
-  const std::array tensors{&problem.input, &problem.out, &problem.codes, &problem.norm.residual,
+  const std::array tensors{&problem.input,         &problem.out,      &problem.codes,
+                           &problem.norm.residual, &problem.norm.sum, &problem.gate.up,
                            &problem.grid.scales};
   int run = problem.input.count;
   for (const Rows* rows : tensors) {
@@ -97,11 +98,11 @@ int team_for(int columns, int chunks) {
 RowVariant choose_variant(const RowProblem& problem, const RowPlan& plan, int columns) {
   const RowLayout layout = layout_of(problem);
   const std::optional<RowOutput> output = output_of(problem);
-  // Large teams that stream are faster as twice as many of half the size, since each waits at its
-  // barriers. A residual doubles a thread's loads already.
-  bool prefers_two = plan.streams && columns > 2 * kCtaThreads * kChunk / 2 &&
-                     !problem.norm.residual.present() &&
-                     (problem.prologue == PrologueKind::kNorm || columns > 4096);
+  // In a stream, teams of half the size hide each other's barriers better. A norm gains from that
+  // the soonest, unless a residual has doubled its loads already.
+  const int roomy_team = (problem.prologue == PrologueKind::kNorm ? 1 : 2) * kCtaThreads;
+  const bool prefers_two =
+      plan.streams && columns > roomy_team * kChunk && !problem.norm.residual.present();
   for (const RowVariant variant : {RowVariant{layout, prefers_two ? 2 : 1, output},
                                    RowVariant{layout, prefers_two ? 1 : 2, output},
                                    RowVariant{layout, 1}, RowVariant{layout, 2}}) {
@@ -142,11 +143,12 @@ void choose_tiles(const RowProblem& problem, int span, int granule, RowPlan& pla
 
 int row_ctas_for(const RowProblem& problem, const RowPlan& plan, const DeviceFacts& device) {
   if (plan.prologue != PrologueForm::kMaskedGate) return ceil_div(problem.input.count, plan.teams);
-  // Twice what the GPU holds at once, however many rows the experts have room for.
+  // However many rows the experts have room for, a few full ones are enough to fill the GPU.
   const int experts = problem.gate.counts.width;
-  const int ctas = 2 * device.sm_count * kMaxTeam / (plan.team * plan.teams);
-  return experts * std::min(ceil_div(problem.gate.expert_rows, plan.teams),
-                            ceil_div(ceil_div(ctas, plan.column_ctas), std::min(experts, 8)));
+  const int resident =
+      ceil_div(device.sm_count * kMaxTeam / (plan.team * plan.teams), plan.column_ctas);
+  const int share = ceil_div(resident, std::clamp(experts / 4, 1, 4));
+  return experts * std::min(ceil_div(problem.gate.expert_rows, plan.teams), share);
 }
 
 }  // namespace
@@ -168,12 +170,11 @@ RowPlan plan_rows(RowProblem& problem, const DeviceFacts& device) {
   choose_tiles(problem, span, granule, plan);
   plan.row_ctas = row_ctas_for(problem, plan, device);
 
-  const bool has_residual = problem.norm.residual.present();
+  const bool has_two_inputs = problem.norm.residual.present() || problem.gate.up.present();
   if (plan.streams && !plan.variant.general() && plan.inner_rows == input.count &&
       plan.prologue != PrologueForm::kMaskedGate) {
-    const int row_bytes = input.width * size_in_bytes(input.dtype) * (has_residual ? 2 : 1);
-    int64_t bytes = kLookAheadBytesPerSm;
-    plan.rows_ahead = static_cast<int>(bytes * device.sm_count / row_bytes);
+    const int row_bytes = problem.width * size_in_bytes(input.dtype) * (has_two_inputs ? 2 : 1);
+    plan.rows_ahead = static_cast<int>(kLookAheadBytesPerSm * device.sm_count / row_bytes);
     plan.rows_that_look_ahead = input.count - plan.rows_ahead;
   }
   plan.releases_late = problem.prologue != PrologueKind::kNone &&

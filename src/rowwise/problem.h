@@ -15,14 +15,17 @@ enum class Scaling { kNone, kToken, kGroup, kStatic, kTensor, kBlock };
 struct NormProblem {
   float eps = 0;
   float inverse_width = 0;
-  bool unit_offset = false;
+  float weight_offset = -0.0F;  ///< 1, or what changes no weight. For a norm that rounds once.
+  bool rounds_once = false;
   Rows weight;
   Rows residual;
+  Rows sum;
 };
 
 struct GateProblem {
   Activation activation = Activation::kSilu;
   int expert_rows = 0;
+  Rows up;
   Rows counts;
 };
 
@@ -34,7 +37,7 @@ struct HadamardProblem {
 struct RowProblem {
   PrologueKind prologue = PrologueKind::kNone;
   Scaling scaling = Scaling::kNone;
-  int width = 0;  ///< Of the outputs.
+  int width = 0;
   bool power_of_two = false;
   const float* scale_ub = nullptr;
   HadamardProblem hadamard;

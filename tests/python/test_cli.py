@@ -4,7 +4,7 @@ import pytest
 
 import quantern
 from quantern import cli, demo
-from quantern.bench.cases import FAMILIES, select_cases
+from quantern.bench.cases import FAMILIES, ROW_OPS, select_cases
 
 
 def test_bench_writes_a_table_and_a_chart(device, tmp_path, capsys):
@@ -24,7 +24,10 @@ def test_bench_writes_a_table_and_a_chart(device, tmp_path, capsys):
 
 
 def test_bench_checks_and_times_every_row_family(device, tmp_path):
-    names, table = [name for name in FAMILIES if not FAMILIES[name].is_gemm], tmp_path / "rows.csv"
+    names, table = (
+        [name for name in FAMILIES if FAMILIES[name].topic == ROW_OPS],
+        tmp_path / "rows.csv",
+    )
     # On a GPU the peer is Inductor, which would take minutes to compile them all.
     options = ["--device", device, "--csv", str(table), *["--no-peers"] * (device == "cuda")]
     cli.main(["bench", *names, "--shapes", "5x4096", "3x77", *options])

@@ -87,15 +87,18 @@ _COMPILE_ONCE = """
 import json, sys, torch, quantern
 from torch._dynamo.utils import counters
 linear = torch.nn.Linear(256, 64, device=sys.argv[1], dtype=torch.bfloat16)
-layer = torch.compile(quantern.nn.Fp8BlockLinear.from_linear(linear), fullgraph=True, dynamic=True)
-layer(linear.weight.detach()[:5].clone())
+layer = quantern.nn.Fp8BlockLinear.from_linear(linear)
+model = lambda x: layer(quantern.hadamard(x))
+model = torch.compile(model, backend=sys.argv[2], fullgraph=True, dynamic=True)
+model(linear.weight.detach()[:5].clone())
 print(json.dumps(counters["inductor"] | counters["aot_autograd"]))
 """
 
 
-def test_second_process_hits_the_caches(device, tmp_path):
+@pytest.mark.parametrize("backend", ["inductor", "quantern"])
+def test_second_process_hits_the_caches(device, backend, tmp_path):
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", _COMPILE_ONCE, device]
+    command = [sys.executable, "-c", _COMPILE_ONCE, device, backend]
     first, second = (
         json.loads(subprocess.check_output(command, env=environment)) for _ in range(2)
     )

@@ -53,6 +53,12 @@ def test_rms_norm_rounds_before_its_weight(device, dtype):
     assert_same_bits(quantern.rms_norm(x, weight.float()), quantern.rms_norm(x) * weight)
 
 
+def test_rms_norm_can_round_once(device, dtype):
+    x, weight = (activations(*shape, device=device, dtype=dtype) for shape in [(8, 512), (512,)])
+    expected = reference.rms_norm(x, weight.double() - 1, unit_offset=True)
+    assert_within(quantern.rms_norm(x, weight, round_once=True), *expected)
+
+
 def test_rms_norm_of_zeros_is_zero(device):
     assert not bits(quantern.rms_norm(torch.zeros(2, 256, device=device))).any()
 
@@ -71,6 +77,7 @@ def test_gates(device, any_dtype, name, rows, width):
     out = Guarded((rows, width), any_dtype, device)
     GATES[name](x, out=out.tensor)
     assert_within(out.tensor, *reference.gated(x, name))
+    assert_same_bits(GATES[name](x[:, :width], up=x[:, width:].clone()), out.tensor)
     out.assert_guards_intact()
 
 

@@ -44,6 +44,9 @@ PROLOGUE_FAULTS = {
     ),
     "out has 2 tensors, expected values": lambda x, out: quantern.hadamard(x, out=(out, out)),
     "x has 255 columns, expected an even number": lambda x, out: quantern.silu_mul(x[:, 1:]),
+    "up has shape [4, 128], expected [4, 256]": lambda x, out: quantern.silu_mul(
+        x, up=x[:, :128], out=out
+    ),
     "approximate is 'erf'": lambda x, out: quantern.gelu_mul(x, "erf"),
     "x, with counts, has shape [4, 256], expected 3 dimensions": lambda x, out: quantern.silu_mul(
         x, counts=ones(x, 4).int(), quantizer=PerGroup()
@@ -84,10 +87,10 @@ QUANTIZER_FAULTS = {
     "without zero points": lambda x: PerToken(torch.int8, zero_points=True, scale_ub=ones(x, 1)),
     "scales is 0.5, expected a tensor": lambda x: Static(0.5),
     "scales has dtype bfloat16, expected float32": lambda x: Static(x[0, 0]),
-    "scales has 4 rows of 2, expected 1 or 4 rows of 1 or 256, or a group_shape": lambda x: Static(
+    "scales is 4 by 2, expected 1 or 4 by 1 or 256, or a group_shape": lambda x: Static(
         ones(x, 4, 2)
     ),
-    "scales has 1 rows of 4": lambda x: Static(ones(x, 4)),
+    "scales is 1 by 4": lambda x: Static(ones(x, 4)),
     "scales has shape [2, 4], expected [4, 2]": lambda x: Static(
         ones(x, 2, 4), group_shape=(1, 128)
     ),
@@ -136,7 +139,7 @@ def test_outputs_must_fit_the_quantizer(device):
 
 def test_dequantize(device):
     codes, scales = quantern.quantize_block_fp8(activations(200, 256, device=device))
-    with refuses("scales has 2 rows of 2, expected 1 or 200 rows of 1 or 256, or a group_shape"):
+    with refuses("scales is 2 by 2, expected 1 or 200 by 1 or 256, or a group_shape"):
         quantern.dequantize(codes, scales)
     with refuses("zero_points is given with float8_e4m3fn codes"):
         quantern.dequantize(codes, scales, scales.int(), group_shape=(128, 128))

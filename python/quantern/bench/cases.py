@@ -24,18 +24,18 @@ LAYERS = (
 
 Shape = tuple[int, ...]
 
+GEMMS, ROW_OPS, CHAINS = "Block FP8", "Row ops", "Decoder layer"
+_SHAPE_FORMS = {GEMMS: "MxNxK", ROW_OPS: "MxK", CHAINS: "M"}
+
 
 @dataclass(frozen=True)
 class Family:
     """An op, with its standard cases: each token count at each size."""
 
+    topic: str  # Its ops: GEMMS, ROW_OPS or CHAINS.
     label: str  # Families with the same one are charted together.
     tokens: tuple[int, ...] = (1, 16, 256, 8192)
     sizes: tuple[Shape, ...] = ()
-
-    @property
-    def is_gemm(self) -> bool:
-        return self.sizes == LAYERS
 
 
 _HIDDEN = ((4096,), (7168,))
@@ -43,18 +43,21 @@ _HIDDEN = ((4096,), (7168,))
 # A row op's family is named after its prologue and its quantizer. Those with sizes have recorded
 # peers.
 FAMILIES = {
-    "block_linear": Family("linear", (1, 16, 64), LAYERS),
-    "block_gemm": Family("GEMM", (1, 16, 64, 256, 4096), LAYERS),
+    "block_linear": Family(GEMMS, "linear", (1, 16, 64), LAYERS),
+    "block_gemm": Family(GEMMS, "GEMM", (1, 16, 64, 256, 4096), LAYERS),
+    "decoder_chain": Family(CHAINS, "Qwen3-8B", (1, 16, 64, 256), ((),)),
     **dict.fromkeys(
-        ("quant_group", "quant_token", "quant_int8"), Family("quantize", sizes=_HIDDEN)
+        ("quant_group", "quant_token", "quant_int8"), Family(ROW_OPS, "quantize", sizes=_HIDDEN)
     ),
     **dict.fromkeys(
         ("norm_quant_group", "add_norm_quant_group", "add_norm_quant_token", "silu_quant_group"),
-        Family("fused", sizes=_HIDDEN),
+        Family(ROW_OPS, "fused", sizes=_HIDDEN),
     ),
-    **dict.fromkeys(("hadamard128", "hadamard4096"), Family("Hadamard", sizes=((4096,),))),
-    **dict.fromkeys(("quant_static", "quant_tensor", "strided_quant_group"), Family("quantize")),
-    **dict.fromkeys(("norm", "add_norm", "silu"), Family("prologue")),
+    **dict.fromkeys(("hadamard128", "hadamard4096"), Family(ROW_OPS, "Hadamard", sizes=((4096,),))),
+    **dict.fromkeys(
+        ("quant_static", "quant_tensor", "strided_quant_group"), Family(ROW_OPS, "quantize")
+    ),
+    **dict.fromkeys(("norm", "add_norm", "silu"), Family(ROW_OPS, "prologue")),
     **dict.fromkeys(
         (
             "gemma_norm_quant_group",
@@ -62,15 +65,17 @@ FAMILIES = {
             "masked_silu_quant_group",
             "hadamard128_quant_group",
         ),
-        Family("fused"),
+        Family(ROW_OPS, "fused"),
     ),
 }
 
 
 def parse_shape(text: str) -> Shape:
     plain = text.strip().lower()
-    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){1,2}", plain):
-        raise ValueError(f"shape is {text!r}, expected positive MxNxK or MxK, such as 16x4096x4096")
+    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){0,2}", plain):
+        raise ValueError(
+            f"shape is {text!r}, expected positive MxNxK, MxK or M, such as 16x4096x4096"
+        )
     shape = tuple(map(int, plain.split("x")))
     if len(shape) == 3 and shape[2] % 16:
         raise ValueError(f"shape is {text!r}, expected K to be a multiple of 16")
@@ -103,7 +108,7 @@ def select_cases(names: Sequence[str], shapes: Sequence[Shape]) -> list[Case]:
         standard = [(tokens, *size) for tokens in family.tokens for size in family.sizes]
         fitting = [shape for shape in shapes or standard if _fits(name, shape)]
         if names and not fitting:
-            form = "MxNxK" if family.is_gemm else "MxK, of whole blocks for Hadamard"
+            form = _SHAPE_FORMS[family.topic] + " of whole blocks" * bool(hadamard_block(name))
             raise ValueError(f"{name} has no case, expected --shapes such as {form}")
         cases += [Case(name, shape) for shape in fitting]
     return cases
@@ -115,9 +120,8 @@ def hadamard_block(name: str) -> int | None:
 
 
 def _fits(name: str, shape: Shape) -> bool:
-    if FAMILIES[name].is_gemm:
-        return len(shape) == 3
-    return len(shape) == 2 and shape[1] % (hadamard_block(name) or 1) == 0
+    dimensions = len(_SHAPE_FORMS[FAMILIES[name].topic].split("x"))
+    return len(shape) == dimensions and shape[-1] % (hadamard_block(name) or 1) == 0
 
 
 @functools.cache

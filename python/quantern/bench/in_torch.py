@@ -13,9 +13,9 @@ from quantern._outputs import BLOCK
 STATIC_SCALE = 0.05
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
     torch.compiler.reset()  # Each shape gets a kernel of its own, however many came before.
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    return torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
 
 
 def quantize(x: Tensor, kind: str) -> tuple[Tensor, Tensor]:

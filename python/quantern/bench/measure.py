@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 
 from quantern.bench.block_fp8 import GemmProblem
-from quantern.bench.cases import FAMILIES, Case
+from quantern.bench.cases import CHAINS, FAMILIES, GEMMS, ROW_OPS, Case
+from quantern.bench.decoder import DecoderProblem
 from quantern.bench.rows import RowProblem
 from quantern.bench.timing import Contender, microseconds
 from quantern.options import Overlap
+
+_PROBLEMS: dict[str, type[GemmProblem | RowProblem | DecoderProblem]] = {
+    GEMMS: GemmProblem,
+    ROW_OPS: RowProblem,
+    CHAINS: DecoderProblem,
+}
 
 
 class WrongResultError(RuntimeError):
@@ -41,7 +48,7 @@ def relative_error(out: Tensor, expected: Tensor) -> float:
 
 @torch.no_grad()
 def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result:
-    problem = (GemmProblem if FAMILIES[case.family].is_gemm else RowProblem)(case, device)
+    problem = _PROBLEMS[FAMILIES[case.family].topic](case, device)
 
     def checked_time(contender: Contender) -> float:
         # Some ops work in place.
@@ -54,7 +61,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         error = relative_error(problem.values(out), problem.expected)
         if not error < problem.max_error:
             raise WrongResultError(f"{' '.join(case.key)} is wrong, with an error of {error:.3g}")
-        return microseconds(contender, case.shape[0])
+        return microseconds(contender, case.shape[0]) / contender.repeats
 
     default, chained = (
         checked_time(problem.ours(mode)) for mode in (Overlap.NONE, Overlap.CHAINED)

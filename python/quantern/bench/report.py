@@ -112,8 +112,8 @@ def write_chart(results: Sequence[Result], card: str, path: Path) -> None:
 
     panels: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        panels["Block FP8" if FAMILIES[result.case.family].is_gemm else "Row ops"].append(result)
-    figure = Figure(figsize=(10, 4 * len(panels)), layout="constrained")
+        panels[FAMILIES[result.case.family].topic].append(result)
+    figure = Figure(figsize=(10, 3.6 * len(panels)), layout="constrained")
     for index, (title, members) in enumerate(panels.items(), 1):
         _draw(figure.add_subplot(len(panels), 1, index, title=f"{title} on {card}"), members, card)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantern"}):

@@ -12,6 +12,7 @@ from torch import Tensor
 from quantern._outputs import ceil_div
 
 _ROTATED_BYTES = 256 << 20
+_CAPTURES = 2
 _REPEATS = 9
 # Lets the clocks recover from the power that the work before drew.
 _REST_SECONDS = 0.1
@@ -25,6 +26,8 @@ class Contender:
     operands: Sequence[Tensor]
     # The operands are activations rather than weights, and outputs rotate too.
     is_row_op: bool = False
+    # How often one run does the case, with weights of its own each time.
+    repeats: int = 1
 
 
 def microseconds(contender: Contender, tokens: int) -> float:
@@ -41,6 +44,8 @@ def _once_on_cpu(contender: Contender) -> float:
 
 def _copies_and_calls(contender: Contender, tokens: int) -> tuple[int, int]:
     operand_bytes = contender.operands[0].nbytes
+    if contender.repeats > 1:
+        return 1, ceil_div(8, contender.repeats)
     if contender.is_row_op:
         return (8, 8) if 8 * operand_bytes >= _ROTATED_BYTES else (32, 32)
     # A kernel that quantizes prefetches 4 MB at normal priority and streams the rest evict-first.
@@ -54,15 +59,20 @@ def _copies_and_calls(contender: Contender, tokens: int) -> tuple[int, int]:
 
 def _on_gpu(contender: Contender, tokens: int) -> float:
     copies, calls = _copies_and_calls(contender, tokens)
-    # Libraries set themselves up on first use, which cannot be captured.
-    contender.run(*contender.operands)
-    torch.cuda.synchronize()
     rotation = [[operand.clone() for operand in contender.operands] for _ in range(copies)]
+    # Now and then the driver takes some 0.2 µs longer over every launch of a graph.
+    return min(_time_a_graph(contender, rotation, calls) for _ in range(_CAPTURES))
+
+
+def _time_a_graph(contender: Contender, rotation: list[list[Tensor]], calls: int) -> float:
+    torch.cuda.synchronize()  # A chained call takes its weights as final.
+    # Libraries set themselves up on first use, which cannot be captured.
+    contender.run(*rotation[-1])
     outputs = []
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in range(calls):
-            outputs.append(contender.run(*rotation[call % copies]))
+            outputs.append(contender.run(*rotation[call % len(rotation)]))
             if not contender.is_row_op:
                 outputs.clear()  # The next call reuses the memory.
 

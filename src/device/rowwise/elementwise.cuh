@@ -30,12 +30,12 @@ class GatePrologue : public NoPrologue<Shape> {
  public:
   __device__ GatePrologue(const RowParams& params, const Place& place)
       : NoPrologue<Shape>(params, place),
-        up_(params.problem.input, place.index(), params.problem.width + place.origin()),
-        activation_(params.problem.gate.activation) {}
+        up_(params.problem.gate.up, place),
+        activation_(Activation{pinned(int(params.problem.gate.activation))}) {}
 
   __device__ void prefetch(const RowProblem& problem, const Place& place, int rows_ahead) const {
     NoPrologue<Shape>::prefetch(problem, place, rows_ahead);
-    up_.prefetch(place, problem.input, rows_ahead);
+    up_.prefetch(place, problem.gate.up, rows_ahead);
   }
 
   __device__ void load(const Place& place) {

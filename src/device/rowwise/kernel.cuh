@@ -3,8 +3,10 @@
 // A CTA is blockDim.y teams of blockDim.x threads. A row that fits a team's registers is read once.
 // The general variant reads a wider one again for each sum or extent over the row.
 //
-// Before the wait it only works out addresses and prefetches to L2. At decode sizes everything
-// after the wait is latency, and every instruction there counts.
+// A prologue's `load` starts its loads, and `apply` gives the tile's values. One that needs the
+// whole row first has `survey` for each tile, and `reload` for a tile that it has not kept.
+//
+// Before the wait the kernel only works out addresses and prefetches to L2.
 #pragma once
 
 #include <tuple>
@@ -36,9 +38,10 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
   const RowPlan& plan = params.plan;
   constexpr bool kWhole = kWholeRows<Shape, Prologue>;
   const int tiles = Shape::kGeneral ? plan.team_tiles : 1;
-  const bool reads_scales = Shape::scaling(problem) == Scaling::kStatic;
+  const Scaling scaling = Shape::scaling(problem);
   const int start = kWhole ? 0 : column_cta * tiles * plan.tile_columns - plan.lead;
-  const Place first(params, has_row || !reads_scales ? row : 0, has_row, start,
+  // A thread without a row still loads a static scale, so it takes that of row 0.
+  const Place first(params, has_row || scaling != Scaling::kStatic ? row : 0, has_row, start,
                     kWhole ? problem.width : min(problem.width, start + plan.tile_columns));
   Prologue prologue(params, first);
   prologue.prefetch(problem, first, row < plan.rows_that_look_ahead ? plan.rows_ahead : 0);
@@ -58,7 +61,6 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
   }
   quantizer.load_given();
 
-  const Scaling scaling = Shape::scaling(problem);
   const bool resident = tiles == 1;
   Tile<Shape> values;
   if constexpr (Prologue::kSurveysRow) {
@@ -84,8 +86,8 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
   for (int t = 0; t < tiles; ++t) {
     const Place place = first.after(t, params);
     if (!resident) produce(place);
-    if (Shape::kAnyOutput ? problem.out.present() : scaling == Scaling::kNone)
-      out.store(place, values);
+    const bool stores = Shape::kAnyOutput ? problem.out.present() : scaling == Scaling::kNone;
+    if (stores) out.store(place, values);
     if (scaling != Scaling::kNone) quantizer.write(values, place);
   }
 }
@@ -109,8 +111,7 @@ __global__ void __launch_bounds__(kMaxThreads<kVariant, kForm>, kLeastCtas<kVari
     const int row = row_cta * blockDim.y + threadIdx.y;
     process_row<Shape, Prologue>(params, row, row < params.problem.input.count, column_cta);
   } else {
-    // The counts are known only now, so an expert's CTAs loop over the rows that it turns out to
-    // have.
+    // The counts are known only now, so an expert's CTAs loop over its rows.
     const GateProblem& gate = params.problem.gate;
     const int expert = row_cta % gate.counts.width;
     await_inputs();
@@ -121,8 +122,8 @@ __global__ void __launch_bounds__(kMaxThreads<kVariant, kForm>, kLeastCtas<kVari
       const int row = first + threadIdx.y;
       process_row<Shape, Prologue>(params, expert * gate.expert_rows + row, row < count,
                                    column_cta);
-      if (Shape::scaling(params.problem) == Scaling::kToken)
-        __syncthreads();  // The next row reuses the scratch.
+      // The next row reuses the scratch.
+      if (Shape::scaling(params.problem) == Scaling::kToken) __syncthreads();
     }
   }
 }

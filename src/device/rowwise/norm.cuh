@@ -102,7 +102,7 @@ class NormPrologue {
 #pragma unroll
       for (int v = 0; v < Shape::kVectors; ++v)
         tile_.vectors[v] = tile_.vectors[v] + addend_.vectors[v];
-      residual_.store(place, tile_);
+      sum(place).store(place, tile_);
     }
     if (kPreloadsWeights && !kLoadsWeightsFirst) preload_weights(place);
     squares_ += squares.of(tile_);
@@ -117,7 +117,7 @@ class NormPrologue {
   }
 
   __device__ void reload(const Place& place) {
-    tile_ = norm_.residual.present() ? residual_.load(place) : input_.load(place);
+    tile_ = norm_.residual.present() ? sum(place).load(place) : input_.load(place);
   }
 
   __device__ Tile<Shape> apply(const Place& place) const {
@@ -136,10 +136,11 @@ class NormPrologue {
         const Floats weights =
             has_own_weights() ? widen(own_weights) : widen(fp32_weights.load(place, v));
         const Floats units = widen(vector);
-        vector =
-            norm_.unit_offset
-                ? make_vector<T>([&](int i) { return values.at[i] * factor * (1 + weights.at[i]); })
-                : make_vector<T>([&](int i) { return units.at[i] * weights.at[i]; });
+        vector = norm_.rounds_once
+                     ? make_vector<T>([&](int i) {
+                         return values.at[i] * factor * (norm_.weight_offset + weights.at[i]);
+                       })
+                     : make_vector<T>([&](int i) { return units.at[i] * weights.at[i]; });
       } else if (norm_.weight.present()) {
         vector = vector * own_weights;
       }
@@ -153,6 +154,7 @@ class NormPrologue {
   static constexpr bool kLoadsWeightsFirst =
       kPreloadsWeights && Shape::kChunks == 1 && Shape::kLayout == RowLayout::kAligned;
 
+  __device__ TileAccess<Shape> sum(const Place& place) const { return {norm_.sum, place}; }
   __device__ void preload_weights(const Place& place) {
     preloaded_ = weights_.load(place.only_if(has_own_weights()));
   }

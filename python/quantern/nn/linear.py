@@ -1,4 +1,4 @@
-"""Layers for inference."""
+"""The block-FP8 linear layer."""
 
 from __future__ import annotations
 
@@ -86,6 +86,46 @@ class Fp8BlockLinear(torch.nn.Module):
         codes, scales = quantize_block_fp8(linear.weight, power_of_two_scales=power_of_two_scales)
         bias = None if linear.bias is None else linear.bias.clone()
         return cls.from_quantized(codes, scales, bias, **options)
+
+    @classmethod
+    def merge(cls, *layers: Fp8BlockLinear) -> Fp8BlockLinear:
+        """Join layers that take the same input, such as q, k and v, along their outputs.
+
+        Their weights move into the new layer, and they go on working on views of it.
+        """
+        if not layers:
+            raise ValueError("layers is empty, expected at least one")
+        first, end = layers[0], layers[0].n_offset
+        for index, layer in enumerate(layers):
+            for name in ("in_features", "k_offset", "power_of_two_scales"):
+                value, expected = getattr(layer, name), getattr(first, name)
+                if value != expected:
+                    raise ValueError(f"layer {index} has {name} {value}, expected {expected}")
+            if index and (end % BLOCK or layer.n_offset):
+                raise ValueError(
+                    f"layer {index} would start inside a block of scales, expected the layers"
+                    f" before it to end at a multiple of {BLOCK}"
+                )
+            end += layer.out_features
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        parts = [
+            biases[0].new_zeros(layer.out_features) if layer.bias is None else layer.bias
+            for layer in layers
+            if biases
+        ]
+        merged = cls.from_quantized(
+            torch.cat([layer.weight for layer in layers]),
+            torch.cat([layer.weight_scale_inv for layer in layers]),
+            torch.cat(parts) if parts else None,
+            power_of_two_scales=first.power_of_two_scales,
+            n_offset=first.n_offset,
+            k_offset=first.k_offset,
+        )
+        weights = merged.weight.split([layer.out_features for layer in layers])
+        scales = merged.weight_scale_inv.split([len(layer.weight_scale_inv) for layer in layers])
+        for layer, weight, scale in zip(layers, weights, scales, strict=True):
+            layer.weight, layer.weight_scale_inv = weight, scale
+        return merged
 
     def shard(self, dim: int, start: int, stop: int) -> Fp8BlockLinear:
         """Copy output channels (`dim` 0) or input features (`dim` 1) `start` to `stop`.

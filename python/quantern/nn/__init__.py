@@ -1,0 +1,6 @@
+"""Layers for inference."""
+
+from quantern.nn.fused import GatedMlp, NormLinear
+from quantern.nn.linear import Fp8BlockLinear
+
+__all__ = ["Fp8BlockLinear", "GatedMlp", "NormLinear"]
