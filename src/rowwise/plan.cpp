@@ -8,6 +8,8 @@ namespace quantern {
 namespace {
 
 constexpr int kCtaThreads = 128;
+/// Three CTAs for each SM, which is what fits beside a GEMM.
+constexpr int64_t kCrowdingValues = 3 * kCtaThreads * kChunk;
 /// From this many values for each SM, a kernel takes several waves.
 constexpr int64_t kStreamingValues = 3 * kMaxTeam * kChunk;
 /// Enough to keep DRAM busy while a team computes. More makes it less efficient.
@@ -155,9 +157,10 @@ int row_ctas_for(const RowProblem& problem, const RowPlan& plan, const DeviceFac
 
 RowPlan plan_rows(RowProblem& problem, const DeviceFacts& device) {
   const Rows& input = problem.input;
+  const int64_t values = int64_t{input.count} * problem.width;
   RowPlan plan{.prologue = form_of(problem),
                .lead = problem.scaling == Scaling::kGroup ? problem.grid.offset : 0,
-               .streams = int64_t{input.count} * problem.width > kStreamingValues * device.sm_count,
+               .streams = values > kStreamingValues * device.sm_count,
                .hadamard = plan_hadamard(problem.hadamard.size)};
   // Groups and Hadamard blocks both end where a granule does.
   const int granule = std::lcm(kBlock, problem.hadamard.size.block());
@@ -177,9 +180,7 @@ RowPlan plan_rows(RowProblem& problem, const DeviceFacts& device) {
     plan.rows_ahead = static_cast<int>(kLookAheadBytesPerSm * device.sm_count / row_bytes);
     plan.rows_that_look_ahead = input.count - plan.rows_ahead;
   }
-  plan.releases_late = problem.prologue != PrologueKind::kNone &&
-                       (plan.team_shared_bytes > 0 ||
-                        int64_t{plan.row_ctas} * plan.column_ctas > device.sm_count / 2);
+  plan.crowds_sms = values > kCrowdingValues * device.sm_count;
   return plan;
 }
 

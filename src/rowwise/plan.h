@@ -128,9 +128,9 @@ struct RowPlan {
   /// Before its wait, a team prefetches the row that lies this far ahead, if there is one.
   int rows_ahead = 0;
   int rows_that_look_ahead = 0;
-  /// The successor starts only after the wait. Otherwise several would queue up on the SMs that
-  /// happen to have room, and their work would be uneven.
-  bool releases_late = false;
+  /// The kernel takes a good part of every SM, so a GEMM could not start beside it. Its successor
+  /// starts only after the wait, or several would queue up unevenly on the SMs that have room.
+  bool crowds_sms = false;
   HadamardPlan hadamard;
 };
 

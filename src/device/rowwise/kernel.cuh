@@ -44,10 +44,12 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
   const Place first(params, has_row || scaling != Scaling::kStatic ? row : 0, has_row, start,
                     kWhole ? problem.width : min(problem.width, start + plan.tile_columns));
   Prologue prologue(params, first);
-  prologue.prefetch(problem, first, row < plan.rows_that_look_ahead ? plan.rows_ahead : 0);
+  if (params.overlap.early_weights || plan.crowds_sms) {
+    prologue.prefetch(problem, first, row < plan.rows_that_look_ahead ? plan.rows_ahead : 0);
+  }
   const auto start_loads = [&] {
     await_inputs();
-    if (plan.releases_late || !params.overlap.early_weights) release_successor(params.overlap);
+    if (plan.crowds_sms || !params.overlap.early_weights) release_successor(params.overlap);
     prologue.load(first);
   };
   // A chained kernel has time on its hands before the wait. Another starts as its predecessor ends,
@@ -56,7 +58,7 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
   const TileAccess<Shape> out(problem.out, first);
   TileQuantizer<Shape> quantizer(params, first, has_row);
   if (params.overlap.early_weights) {
-    if (!plan.releases_late) release_successor(params.overlap);
+    if (!plan.crowds_sms) release_successor(params.overlap);
     start_loads();
   }
   quantizer.load_given();

@@ -106,7 +106,7 @@ class NormPrologue {
     }
     if (kPreloadsWeights && !kLoadsWeightsFirst) preload_weights(place);
     squares_ += squares.of(tile_);
-    if constexpr (!kLoadsWeightsFirst) {
+    if constexpr (!kHasSpareRegisters) {
       // Keeping the widened values as well would take twice the registers again.
 #pragma unroll
       for (Vector<T>& vector : tile_.vectors) {
@@ -149,10 +149,13 @@ class NormPrologue {
   }
 
  private:
-  /// The weights load behind the sum, or even with the row where there are registers for both.
+  static constexpr bool kHasSpareRegisters =
+      Shape::kChunks == 1 && Shape::kLayout == RowLayout::kAligned;
+  /// The weights load behind the sum, out of the row's way. Under a token's scale that measures
+  /// 0.25 µs slower than loading them with the row.
   static constexpr bool kPreloadsWeights = !Shape::kGeneral && sizeof(T) == 2;
   static constexpr bool kLoadsWeightsFirst =
-      kPreloadsWeights && Shape::kChunks == 1 && Shape::kLayout == RowLayout::kAligned;
+      kPreloadsWeights && kHasSpareRegisters && Shape::kScaling == Scaling::kToken;
 
   __device__ TileAccess<Shape> sum(const Place& place) const { return {norm_.sum, place}; }
   __device__ void preload_weights(const Place& place) {
