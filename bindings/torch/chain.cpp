@@ -35,9 +35,7 @@ class Chain {
       : slots_(std::make_move_iterator(inputs.begin()), std::make_move_iterator(inputs.end())),
         inputs_(std::ssize(slots_)),
         program_(program),
-        // An empty step launches nothing, which would leave the kernel before it exposed.
-        overlaps_(
-            std::ranges::all_of(slots_, [](const auto& input) { return input->numel() > 0; })) {}
+        overlaps_(every_step_launches()) {}
 
   std::vector<Tensor> run() {
     const auto steps = static_cast<int>(next());
@@ -54,6 +52,14 @@ class Chain {
 
  private:
   [[noreturn]] static void refuse() { throw std::runtime_error("program is not that of a chain"); }
+
+  /// A step that is empty, or on another device, would leave the kernel before it exposed.
+  [[nodiscard]] bool every_step_launches() const {
+    return std::ranges::all_of(slots_, [&](const OptionalTensor& input) {
+      return input->numel() > 0 && input->is_cuda() &&
+             input->get_device_index() == slots_.front()->get_device_index();
+    });
+  }
 
   int64_t next() {
     if (program_.empty()) refuse();
@@ -75,8 +81,7 @@ class Chain {
     const int64_t first = next();
     const int64_t width = next();
     if (width == 0) refuse();
-    if (index >= inputs_ && tensors_read_ >= first_weight_) writes_weights_ = true;
-    ++tensors_read_;
+    reads_result_ = index >= inputs_;
     Tensor tensor = *slot(index);
     return width < 0 ? tensor : torch::stable::narrow(tensor, -1, first, width);
   }
@@ -86,32 +91,37 @@ class Chain {
     return next() != 0 ? std::optional(read(Type<T>{})) : std::nullopt;
   }
 
-  /// The op's tensors from number `first_weight` on may load before its wait, unless a step wrote
+  /// The arguments at the `weights` positions may load before the op's wait, unless a step wrote
   /// them.
   template <class Result, class... Parameters>
-  Result call(Result (*op)(Parameters...), int first_weight, Overlap overlap) {
-    first_weight_ = first_weight;
-    tensors_read_ = 0;
-    writes_weights_ = false;
-    std::tuple<std::decay_t<Parameters>...> arguments{read(Type<std::decay_t<Parameters>>{})...};
+  Result call(Result (*op)(Parameters...), std::initializer_list<int> weights, Overlap overlap) {
+    int position = 0;
+    const auto argument = [&](auto type) {
+      reads_result_ = false;
+      auto value = read(type);
+      if (std::ranges::count(weights, position++) > 0 && reads_result_)
+        overlap.early_weights = false;
+      return value;
+    };
+    std::tuple<std::decay_t<Parameters>...> arguments{
+        argument(Type<std::decay_t<Parameters>>{})...};
     int64_t& flags = std::get<sizeof...(Parameters) - 1>(arguments);
     flags &= ~(kEarlyWeights | kEarlySuccessor);
-    if (overlaps_ && overlap.early_weights && !writes_weights_) flags |= kEarlyWeights;
+    if (overlaps_ && overlap.early_weights) flags |= kEarlyWeights;
     if (overlaps_ && overlap.early_successor) flags |= kEarlySuccessor;
     return std::apply(op, arguments);
   }
 
   void run_step(Overlap overlap) {
-    constexpr int kNoWeights = std::numeric_limits<int>::max();
     switch (next()) {
       case kRowOp:
-        std::ranges::move(call(row_op, kNoWeights, overlap), std::back_inserter(slots_));
+        std::ranges::move(call(row_op, {2}, overlap), std::back_inserter(slots_));
         return;
       case kBlockFp8Gemm:
-        slots_.emplace_back(call(block_fp8_gemm, 2, overlap));
+        slots_.emplace_back(call(block_fp8_gemm, {2, 3}, overlap));
         return;
       case kBlockFp8Linear:
-        slots_.emplace_back(call(block_fp8_linear, 1, overlap));
+        slots_.emplace_back(call(block_fp8_linear, {1, 2}, overlap));
         return;
       default:
         refuse();
@@ -122,9 +132,7 @@ class Chain {
   int64_t inputs_;
   std::span<const int64_t> program_;
   bool overlaps_;
-  int first_weight_ = 0;
-  int tensors_read_ = 0;
-  bool writes_weights_ = false;
+  bool reads_result_ = false;  ///< The last tensor read came from a step.
 };
 
 std::vector<Tensor> chain_op(std::vector<Tensor> inputs, const std::vector<int64_t>& program) {

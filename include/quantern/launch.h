@@ -6,8 +6,8 @@ namespace quantern {
 
 /// How far a call may overlap its neighbours on the stream. The default is safe beside any kernel.
 struct Overlap {
-  /// A promise that no kernel which may still be running writes the weights or their scales. They
-  /// then load while the previous kernel finishes.
+  /// A promise that no kernel which may still be running writes the weights, of a GEMM or a norm,
+  /// or their scales. They then load while the previous kernel finishes.
   bool early_weights = false;
   /// A promise that the next kernel on the stream is Quantern's, so that it waits for this one. It
   /// then starts while this one runs.

@@ -45,11 +45,6 @@ struct Floats {
 };
 
 template <class T>
-__device__ __forceinline__ Packed<T> packed(const uint32_t& word) {
-  return reinterpret_cast<const Packed<T>&>(word);
-}
-
-template <class T>
 __device__ __forceinline__ Floats widen(const Vector<T>& vector) {
   Floats floats;
 #pragma unroll
@@ -80,35 +75,31 @@ __device__ __forceinline__ Vector<T> make_vector(Value value) {
   return vector;
 }
 
-// Arithmetic in T gives the bits of FP32 arithmetic rounded to T: a product is exact in FP32, and
-// FP32 has digits enough that rounding a sum twice changes nothing.
-
-template <class T>
-__device__ __forceinline__ Vector<T> operator+(Vector<T> left, const Vector<T>& right) {
+/// Arithmetic in T gives the bits of FP32 arithmetic rounded to T: a product is exact in FP32, and
+/// FP32 has digits enough that rounding a sum twice changes nothing. The intrinsics never fuse.
+template <bool kMultiplies, class T>
+__device__ __forceinline__ Vector<T> combine(Vector<T> left, const Vector<T>& right) {
 #pragma unroll
   for (int i = 0; i < left.kWords; ++i) {
     auto& word = reinterpret_cast<Packed<T>&>(left.words[i]);
+    const auto other = reinterpret_cast<const Packed<T>&>(right.words[i]);
     if constexpr (sizeof(T) == 4) {
-      word = __fadd_rn(word, packed<T>(right.words[i]));
+      word = kMultiplies ? __fmul_rn(word, other) : __fadd_rn(word, other);
     } else {
-      word = __hadd2_rn(word, packed<T>(right.words[i]));
+      word = kMultiplies ? __hmul2_rn(word, other) : __hadd2_rn(word, other);
     }
   }
   return left;
 }
 
 template <class T>
-__device__ __forceinline__ Vector<T> operator*(Vector<T> left, const Vector<T>& right) {
-#pragma unroll
-  for (int i = 0; i < left.kWords; ++i) {
-    auto& word = reinterpret_cast<Packed<T>&>(left.words[i]);
-    if constexpr (sizeof(T) == 4) {
-      word = __fmul_rn(word, packed<T>(right.words[i]));
-    } else {
-      word = __hmul2_rn(word, packed<T>(right.words[i]));
-    }
-  }
-  return left;
+__device__ __forceinline__ Vector<T> operator+(const Vector<T>& left, const Vector<T>& right) {
+  return combine<false>(left, right);
+}
+
+template <class T>
+__device__ __forceinline__ Vector<T> operator*(const Vector<T>& left, const Vector<T>& right) {
+  return combine<true>(left, right);
 }
 
 template <class T>

@@ -170,11 +170,11 @@ Status run_preparation(Job& job, uint8_t* workspace, const Launch& launch) {
                                       {input.count, problem.weight_scales.blocks});
   scales.strides = {1, input.count};  // The GEMM loads one block of many tokens at a time.
   problem.token_scales = scales_of(rows_of(scales));
-  RowProblem quantizer{.scaling = Scaling::kGroup,
+  RowProblem quantizer{.rows = input.count,
                        .width = input.width,
                        .power_of_two = problem.power_of_two_scales,
-                       .input = input,
-                       .codes = problem.tokens,
+                       .scaling = Scaling::kGroup,
+                       .tensors = {.input = input, .codes = problem.tokens},
                        .grid = make_grid({1, kBlock}, problem.k_offset, input)};
   quantizer.grid.scales = rows_of(scales);
   return dispatch(quantizer, job.device, launch);

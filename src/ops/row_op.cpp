@@ -52,18 +52,19 @@ Status check_prologue(const RmsNorm& norm, const TensorView& x, Job& job) {
     QUANTERN_TRY(x.dtype == DType::kFloat32 ? job.weight.check({x.dtype})
                                             : job.weight.check({x.dtype, DType::kFloat32}));
     QUANTERN_TRY(job.weight.check_shape({problem.width}));
-    problem.norm.weight = rows_of(*norm.weight);
+    problem.tensors.weight = rows_of(*norm.weight);
+    problem.norm.has_wider_weights = norm.weight->dtype != x.dtype;
   }
   if (norm.sum && !norm.residual) return invalid_argument("sum is given, expected a residual too");
-  QUANTERN_TRY(check_like(norm.residual, x, problem.width, job.residual, problem.norm.residual));
-  problem.norm.sum = problem.norm.residual;
-  return check_like(norm.sum, x, problem.width, job.sum, problem.norm.sum);
+  QUANTERN_TRY(check_like(norm.residual, x, problem.width, job.residual, problem.tensors.second));
+  problem.tensors.sum = problem.tensors.second;
+  return check_like(norm.sum, x, problem.width, job.sum, problem.tensors.sum);
 }
 
 Status check_prologue(const GatedActivation& gate, const TensorView& x, Job& job) {
   RowProblem& problem = job.problem;
   problem.prologue = PrologueKind::kGate;
-  QUANTERN_TRY(check_like(gate.up, x, problem.width, job.up, problem.gate.up));
+  QUANTERN_TRY(check_like(gate.up, x, problem.width, job.up, problem.tensors.second));
   if (!gate.up) {
     if (problem.width % 2 != 0) {
       return invalid_argument("x has ", problem.width,
@@ -71,19 +72,19 @@ Status check_prologue(const GatedActivation& gate, const TensorView& x, Job& job
     }
     TensorView half = x;
     half.shape[x.rank - 1] = problem.width /= 2;
-    problem.input = rows_of(half);
+    problem.tensors.input = rows_of(half);
     half.data =
         static_cast<char*>(x.data) + problem.width * x.strides[x.rank - 1] * size_in_bytes(x.dtype);
-    problem.gate.up = rows_of(half);
+    problem.tensors.second = rows_of(half);
   }
-  problem.gate.activation = gate.activation;
+  problem.activation = gate.activation;
   if (gate.counts) {
     job.counts.tensor = &*gate.counts;
     QUANTERN_TRY((Argument{"x, with counts,", &x}.check_rank(3)));
     QUANTERN_TRY(job.counts.check({DType::kInt32}));
     QUANTERN_TRY(job.counts.check_shape({x.shape[0]}));
-    problem.gate.counts = rows_of(*gate.counts);
-    problem.gate.expert_rows = static_cast<int>(x.shape[1]);
+    problem.counts = rows_of(*gate.counts);
+    problem.expert_rows = static_cast<int>(x.shape[1]);
   }
   return {};
 }
@@ -167,7 +168,7 @@ Status check_quantizer(const Quantizer& quantizer, const TensorView& x, Job& job
   QUANTERN_TRY(check_options(quantizer, problem));
   if (problem.scaling == Scaling::kBlock) QUANTERN_TRY((Argument{"weight", &x}.check_rank(2)));
   QUANTERN_TRY(check_quantized(result, x, problem.width, problem.grid));
-  problem.codes = rows_of(result.codes);
+  problem.tensors.codes = rows_of(result.codes);
   problem.power_of_two = quantizer.power_of_two_scales || problem.grid.packed();
   job.codes.tensor = &result.codes;
   job.scales.tensor = &result.scales;
@@ -207,11 +208,12 @@ Status run(const RowOp& call) {
   }
   Job job;
   RowProblem& problem = job.problem;
-  problem.input = rows_of(x);
-  problem.width = problem.input.width;
+  problem.tensors.input = rows_of(x);
+  problem.rows = problem.tensors.input.count;
+  problem.width = problem.tensors.input.width;
   QUANTERN_TRY(std::visit([&](const auto& prologue) { return check_prologue(prologue, x, job); },
                           call.prologue));
-  QUANTERN_TRY(check_like(call.out, x, problem.width, job.out, problem.out));
+  QUANTERN_TRY(check_like(call.out, x, problem.width, job.out, problem.tensors.out));
   if (call.quantizer) QUANTERN_TRY(check_quantizer(*call.quantizer, x, job));
   QUANTERN_TRY(check_places(call, job));
   return dispatch(problem, x.device, call.launch);

@@ -34,11 +34,11 @@ class FloatRow {
 // ------------------------------------------------------------------------------------- prologues
 
 void normalize(const RowProblem& problem, int row, std::span<float> values) {
-  const NormProblem& norm = problem.norm;
-  const DType dtype = problem.input.dtype;
-  if (norm.residual.present()) {
-    const FloatRow residual(norm.residual, row);
-    const FloatRow sum(norm.sum, row);
+  const NormOptions& norm = problem.norm;
+  const DType dtype = problem.tensors.input.dtype;
+  if (problem.tensors.second.present()) {
+    const FloatRow residual(problem.tensors.second, row);
+    const FloatRow sum(problem.tensors.sum, row);
     for (int column = 0; column < problem.width; ++column) {
       values[column] = round_to(dtype, values[column] + residual[column]);
       sum.set(column, values[column]);
@@ -47,10 +47,10 @@ void normalize(const RowProblem& problem, int row, std::span<float> values) {
   double squares = 0;
   for (const float value : values) squares += value * value;
   const float factor = 1 / std::sqrt(static_cast<float>(squares) * norm.inverse_width + norm.eps);
-  const FloatRow weights(norm.weight, 0);
+  const FloatRow weights(problem.tensors.weight, 0);
   for (int column = 0; column < problem.width; ++column) {
     const float unit = values[column] * factor;
-    if (!norm.weight.present()) {
+    if (!problem.tensors.weight.present()) {
       values[column] = unit;
     } else {
       values[column] = norm.rounds_once ? unit * (norm.weight_offset + weights[column])
@@ -60,15 +60,15 @@ void normalize(const RowProblem& problem, int row, std::span<float> values) {
 }
 
 void gate(const RowProblem& problem, int row, std::span<float> values) {
-  const FloatRow up(problem.gate.up, row);
-  with_activation(problem.gate.activation, [&](auto activate) {
+  const FloatRow up(problem.tensors.second, row);
+  with_activation(problem.activation, [&](auto activate) {
     for (int column = 0; column < problem.width; ++column) {
-      values[column] = round_to(problem.input.dtype, activate(values[column])) * up[column];
+      values[column] = round_to(problem.tensors.input.dtype, activate(values[column])) * up[column];
     }
   });
 }
 
-void rotate(const HadamardProblem& hadamard, std::span<float> values) {
+void rotate(const HadamardOptions& hadamard, std::span<float> values) {
   const auto count = static_cast<int>(values.size());
   for (int bit = 0; bit < hadamard.size.bits; ++bit)
     hadamard_pass<2>(values.data(), count, 2, 1 << bit);
@@ -77,13 +77,13 @@ void rotate(const HadamardProblem& hadamard, std::span<float> values) {
 }
 
 void apply_prologue(const RowProblem& problem, int row, std::span<float> values) {
-  const FloatRow input(problem.input, row);
+  const FloatRow input(problem.tensors.input, row);
   for (int column = 0; column < problem.width; ++column) values[column] = input[column];
   if (problem.prologue == PrologueKind::kNone) return;
   if (problem.prologue == PrologueKind::kNorm) normalize(problem, row, values);
   if (problem.prologue == PrologueKind::kGate) gate(problem, row, values);
   if (problem.prologue == PrologueKind::kHadamard) rotate(problem.hadamard, values);
-  for (float& value : values) value = round_to(problem.input.dtype, value);
+  for (float& value : values) value = round_to(problem.tensors.input.dtype, value);
 }
 
 // ------------------------------------------------------------------------------------ quantizers
@@ -108,7 +108,7 @@ Extent extent_of(std::span<const float> values, CodeFormat format) {
 void quantize_row(const RowProblem& problem, int row, std::span<const float> values) {
   const ScaleGrid& grid = problem.grid;
   const ScaleRow scales(grid, row / grid.group_rows);
-  const int64_t start = problem.codes.offset(row);
+  const int64_t start = problem.tensors.codes.offset(row);
   for (int group = 0; group < grid.groups; ++group) {
     const auto [first, end] = columns_of(grid, group, problem.width);
     Coding coding;
@@ -122,31 +122,32 @@ void quantize_row(const RowProblem& problem, int row, std::span<const float> val
     }
     for (int column = first; column < end; ++column) {
       const float quotient = coding.by_scale(values[column]);
-      static_cast<uint8_t*>(problem.codes.data)[start + column * problem.codes.column_stride] =
+      static_cast<uint8_t*>(
+          problem.tensors.codes.data)[start + column * problem.tensors.codes.column_stride] =
           grid.format == CodeFormat::kFp8 ? Float8E4M3::encode(quotient)
                                           : int8_code(quotient, coding.zero_point);
     }
   }
 }
 
-bool is_masked(const GateProblem& gate, int row) {
-  return gate.counts.present() &&
-         row % gate.expert_rows >= gate.counts.at<int32_t>(0, row / gate.expert_rows);
+bool is_masked(const RowProblem& problem, int row) {
+  return problem.counts.present() &&
+         row % problem.expert_rows >= problem.counts.at<int32_t>(0, row / problem.expert_rows);
 }
 
 }  // namespace
 
 void row_op_on_cpu(const RowProblem& problem) {
-#pragma omp parallel if (is_large(problem.input))
+#pragma omp parallel if (is_large(problem.tensors.input))
   {
     std::vector<float> values;
 #pragma omp for
-    for (int row = 0; row < problem.input.count; ++row) {
-      if (is_masked(problem.gate, row)) continue;
+    for (int row = 0; row < problem.rows; ++row) {
+      if (is_masked(problem, row)) continue;
       values.resize(problem.width);
       apply_prologue(problem, row, values);
-      if (problem.out.present()) {
-        const FloatRow out(problem.out, row);
+      if (problem.tensors.out.present()) {
+        const FloatRow out(problem.tensors.out, row);
         for (int column = 0; column < problem.width; ++column) out.set(column, values[column]);
       }
       if (problem.scaling != Scaling::kNone) quantize_row(problem, row, values);
@@ -156,7 +157,7 @@ void row_op_on_cpu(const RowProblem& problem) {
 
 void find_scales_on_cpu(const RowProblem& problem) {
   const ScaleGrid& grid = problem.grid;
-  const Rows& input = problem.input;
+  const Rows& input = problem.tensors.input;
   for (int group_row = 0; group_row < grid.scales.count; ++group_row) {
     const int first_row = group_row * grid.group_rows;
     const int end_row = std::min(first_row + grid.group_rows, input.count);

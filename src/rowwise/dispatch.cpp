@@ -6,10 +6,10 @@
 namespace quantern {
 namespace {
 
-Status run_rows(RowProblem problem, Device device, const Launch& launch) {
+Status run_rows(const RowProblem& problem, Device device, const Launch& launch) {
   if constexpr (kBuiltWithCuda) {
     if (device.is_cuda()) {
-      const DType dtype = problem.input.dtype;
+      const DType dtype = problem.tensors.input.dtype;
       const auto launcher = dtype == DType::kBFloat16  ? launch_row_kernel<DType::kBFloat16>
                             : dtype == DType::kFloat16 ? launch_row_kernel<DType::kFloat16>
                                                        : launch_row_kernel<DType::kFloat32>;
@@ -32,7 +32,7 @@ Status find_scales(const RowProblem& problem, Device device, const Launch& launc
 }  // namespace
 
 Status dispatch(const RowProblem& problem, Device device, const Launch& launch) {
-  const bool has_values = problem.input.count > 0 && problem.width > 0;
+  const bool has_values = problem.rows > 0 && problem.width > 0;
   // A token or a tensor without values still has a scale.
   const bool has_scales = problem.scaling != Scaling::kStatic && !problem.grid.empty();
   if (!has_values && !has_scales) return {};

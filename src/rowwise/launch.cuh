@@ -30,7 +30,7 @@ Status launch_row_kernel(const RowProblem& problem, const RowPlan& plan, Device 
   }
   (std::make_integer_sequence<int, kPrologueForms>{});
   return kLaunchers[int(plan.prologue)](
-      {launch.overlap, Divisor(plan.column_ctas), Divisor(plan.inner_rows), plan, problem},
+      {launch.overlap, Divisor(plan.column_ctas), Divisor(plan.run_rows), plan, problem},
       {.grid = unsigned(plan.row_ctas) * plan.column_ctas,
        .threads = dim3(plan.team, plan.teams),
        .shared_bytes = plan.teams * plan.team_shared_bytes,

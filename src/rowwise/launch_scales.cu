@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads)
   const int piece_row = blockIdx.x / params.pieces_in_row;
   const int piece_column = blockIdx.x % params.pieces_in_row;
   const int first_row = piece_row * params.piece_rows;
-  const int rows = min(params.piece_rows, problem.input.count - first_row);
+  const int rows = min(params.piece_rows, problem.rows - first_row);
   const int row_vectors = params.piece_columns / kVector;
   __shared__ uint32_t piece_peak;
   if (threadIdx.x == 0) piece_peak = 0;
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
       const int row = params.by_piece_vectors.divide(index);
       const int column =
           piece_column * params.piece_columns + (index - row * row_vectors) * kVector;
-      vectors[i] = RowAccess<T, RowLayout::kAny>(problem.input, first_row + row, column)
+      vectors[i] = RowAccess<T, RowLayout::kAny>(problem.tensors.input, first_row + row, column)
                        .load(0, row < rows ? problem.width - column : 0);
     }
     uint32_t batch_peak = peak_of<kLoadsInFlight>(vectors);
@@ -95,8 +95,7 @@ Status launch_find_scales(const RowProblem& problem, Device device, const Launch
   const int columns = std::min(round_up(grid.group_columns, kVector), kPieceValues);
   const int rows = std::min(grid.group_rows, kPieceValues / columns);
   const int pieces_in_row = std::max(ceil_div(problem.width, columns), 1);
-  const unsigned pieces =
-      unsigned(std::max(ceil_div(problem.input.count, rows), 1)) * pieces_in_row;
+  const unsigned pieces = unsigned(std::max(ceil_div(problem.rows, rows), 1)) * pieces_in_row;
   ScalesParams params{.overlap = launch.overlap,
                       .piece_rows = rows,
                       .piece_columns = columns,
@@ -109,7 +108,7 @@ Status launch_find_scales(const RowProblem& problem, Device device, const Launch
     QUANTERN_TRY(launch_kernel<clear_scale>(params, {1, 1}, device, launch.stream));
     params.overlap = launch.overlap.step(1, 2);
   }
-  return with_element(problem.input.dtype, [&]<class T>() {
+  return with_element(problem.tensors.input.dtype, [&]<class T>() {
     return launch_kernel<find_scales<T>>(params, {pieces, kThreads}, device, launch.stream);
   });
 }

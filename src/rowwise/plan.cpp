@@ -16,15 +16,15 @@ constexpr int64_t kStreamingValues = 3 * kMaxTeam * kChunk;
 constexpr int64_t kLookAheadBytesPerSm = 16 << 10;
 
 PrologueForm form_of(const RowProblem& problem) {
-  const NormProblem& norm = problem.norm;
   const HadamardSize size = problem.hadamard.size;
   switch (problem.prologue) {
     case PrologueKind::kNorm:
-      return norm.weight.present() && (norm.rounds_once || norm.weight.dtype != problem.input.dtype)
+      return problem.tensors.weight.present() &&
+                     (problem.norm.rounds_once || problem.norm.has_wider_weights)
                  ? PrologueForm::kWideNorm
                  : PrologueForm::kNorm;
     case PrologueKind::kGate:
-      return problem.gate.counts.present() ? PrologueForm::kMaskedGate : PrologueForm::kGate;
+      return problem.counts.present() ? PrologueForm::kMaskedGate : PrologueForm::kGate;
     case PrologueKind::kHadamard:
       return size.outer > 1 || size.bits > kSegmentBits ? PrologueForm::kWideHadamard
                                                         : PrologueForm::kHadamard;
@@ -35,8 +35,7 @@ PrologueForm form_of(const RowProblem& problem) {
 
 RowLayout layout_of(const RowProblem& problem) {
   RowLayout layout = problem.width % kVector == 0 ? RowLayout::kAligned : RowLayout::kRagged;
-  for (const Rows* rows : {&problem.input, &problem.out, &problem.codes, &problem.norm.weight,
-                           &problem.norm.residual, &problem.norm.sum, &problem.gate.up}) {
+  for (const Rows* rows : problem.tensors.all()) {
     if (!rows->present()) continue;
     if (rows->column_stride != 1) return RowLayout::kAny;
     if (rows->alignment < std::min(kVector * size_in_bytes(rows->dtype), 16))
@@ -51,27 +50,37 @@ std::optional<RowOutput> output_of(const RowProblem& problem) {
   const bool usual = problem.scaling == Scaling::kGroup
                          ? grid.group_columns == kBlock && problem.scale_ub == nullptr
                          : grid.groups == 1 && (grid.group_rows == 1 || grid.scales.count == 1);
-  if (!usual || grid.packed() || problem.out.present()) return std::nullopt;
+  if (!usual || grid.packed() || problem.tensors.out.present()) return std::nullopt;
   return RowOutput{problem.scaling, grid.format};
 }
 
-/// Splits the rows of all tensors into runs of one length, so that a kernel finds a row with two
-/// 32-bit products. Returns that length, or nothing if some tensor's strides do not allow it.
-std::optional<int> split_into_runs(RowProblem& problem) {
-  const std::array tensors{&problem.input,         &problem.out,      &problem.codes,
-                           &problem.norm.residual, &problem.norm.sum, &problem.gate.up,
-                           &problem.grid.scales};
-  int run = problem.input.count;
+/// Nothing if the strides do not allow it.
+std::optional<RowRuns> runs_of(const Rows& rows, int length) {
+  if (rows.rank > 2 || (rows.rank == 2 && rows.extents[0] != length)) return std::nullopt;
+  const int64_t inner = rows.count == 1 ? 0 : rows.strides[0];  // One row serves all.
+  const int64_t outer = rows.rank == 2 ? rows.strides[1] : length < rows.count ? length * inner : 0;
+  if (std::max(inner, outer) > UINT32_MAX) return std::nullopt;
+  return RowRuns{rows.data, static_cast<uint32_t>(inner), static_cast<uint32_t>(outer)};
+}
+
+/// Whether the rows of all tensors lie in runs of one length.
+bool split_into_runs(const RowProblem& problem, RowPlan& plan) {
+  const auto tensors = problem.tensors.all();
+  const Rows& scales = problem.grid.scales;
+  plan.run_rows = scales.rank > 1 ? scales.extents[0] : problem.rows;
   for (const Rows* rows : tensors) {
-    if (rows->rank > 1) run = rows->extents[0];
+    if (rows->rank > 1) plan.run_rows = rows->extents[0];
   }
-  for (Rows* rows : tensors) {
-    if (rows->rank > 2 || (rows->rank == 2 && rows->extents[0] != run)) return std::nullopt;
-    if (rows->count == 1) rows->strides[0] = 0;  // A tensor's one scale serves every row.
-    if (rows->rank == 1) rows->strides[1] = run < rows->count ? run * rows->strides[0] : 0;
-    if (std::max(rows->strides[0], rows->strides[1]) > UINT32_MAX) return std::nullopt;
+  const auto split = [&](const Rows& rows, RowRuns& target) {
+    const std::optional<RowRuns> runs = runs_of(rows, plan.run_rows);
+    target = runs.value_or(target);
+    return runs.has_value();
+  };
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!split(*tensors[i], *plan.tensors.all()[i])) return false;
   }
-  return run;
+  plan.scale_stride = scales.column_stride;
+  return split(scales, plan.scales);
 }
 
 /// A shuffle loads the shared-memory pipe as one access does, and a pass takes four, with those
@@ -104,11 +113,11 @@ RowVariant choose_variant(const RowProblem& problem, const RowPlan& plan, int co
   // the soonest, unless a residual has doubled its loads already.
   const int roomy_team = (problem.prologue == PrologueKind::kNorm ? 1 : 2) * kCtaThreads;
   const bool prefers_two =
-      plan.streams && columns > roomy_team * kChunk && !problem.norm.residual.present();
+      plan.streams && columns > roomy_team * kChunk && !problem.tensors.second.present();
   for (const RowVariant variant : {RowVariant{layout, prefers_two ? 2 : 1, output},
                                    RowVariant{layout, prefers_two ? 1 : 2, output},
                                    RowVariant{layout, 1}, RowVariant{layout, 2}}) {
-    if (is_compiled(variant, problem.input.dtype, plan.prologue) &&
+    if (is_compiled(variant, problem.tensors.input.dtype, plan.prologue) &&
         columns <= variant.max_columns(plan.prologue)) {
       return variant;
     }
@@ -134,7 +143,7 @@ void choose_tiles(const RowProblem& problem, int span, int granule, RowPlan& pla
   plan.team = team_for(plan.tile_columns, chunks);
   // Whole warps, but no more teams than that takes if rows are few.
   plan.teams = std::clamp(kCtaThreads / plan.team, 1,
-                          round_up(problem.input.count, std::max(kWarpSize / plan.team, 1)));
+                          round_up(problem.rows, std::max(kWarpSize / plan.team, 1)));
   if (plan.prologue == PrologueForm::kWideHadamard) {
     plan.team_shared_bytes = static_cast<int>(sizeof(TeamScratch)) +
                              4 * plan.hadamard.parts * chunks * plan.team * kChunk;
@@ -144,19 +153,19 @@ void choose_tiles(const RowProblem& problem, int span, int granule, RowPlan& pla
 }
 
 int row_ctas_for(const RowProblem& problem, const RowPlan& plan, const DeviceFacts& device) {
-  if (plan.prologue != PrologueForm::kMaskedGate) return ceil_div(problem.input.count, plan.teams);
+  if (plan.prologue != PrologueForm::kMaskedGate) return ceil_div(problem.rows, plan.teams);
   // However many rows the experts have room for, a few full ones are enough to fill the GPU.
-  const int experts = problem.gate.counts.width;
+  const int experts = problem.counts.width;
   const int resident =
       ceil_div(device.sm_count * kMaxTeam / (plan.team * plan.teams), plan.column_ctas);
   const int share = ceil_div(resident, std::clamp(experts / 4, 1, 4));
-  return experts * std::min(ceil_div(problem.gate.expert_rows, plan.teams), share);
+  return experts * std::min(ceil_div(problem.expert_rows, plan.teams), share);
 }
 
 }  // namespace
 
-RowPlan plan_rows(RowProblem& problem, const DeviceFacts& device) {
-  const Rows& input = problem.input;
+RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device) {
+  const Rows& input = problem.tensors.input;
   const int64_t values = int64_t{input.count} * problem.width;
   RowPlan plan{.prologue = form_of(problem),
                .lead = problem.scaling == Scaling::kGroup ? problem.grid.offset : 0,
@@ -165,16 +174,15 @@ RowPlan plan_rows(RowProblem& problem, const DeviceFacts& device) {
   // Groups and Hadamard blocks both end where a granule does.
   const int granule = std::lcm(kBlock, problem.hadamard.size.block());
   const int span = round_up(std::max(plan.lead + problem.width, 1), kBlock);
-  if (const std::optional<int> run = split_into_runs(problem)) {
-    plan.inner_rows = *run;
+  if (split_into_runs(problem, plan)) {
     plan.variant =
         choose_variant(problem, plan, problem.reduces_rows() ? span : std::min(granule, span));
   }
   choose_tiles(problem, span, granule, plan);
   plan.row_ctas = row_ctas_for(problem, plan, device);
 
-  const bool has_two_inputs = problem.norm.residual.present() || problem.gate.up.present();
-  if (plan.streams && !plan.variant.general() && plan.inner_rows == input.count &&
+  const bool has_two_inputs = problem.tensors.second.present();
+  if (plan.streams && !plan.variant.general() && plan.run_rows == input.count &&
       plan.prologue != PrologueForm::kMaskedGate) {
     const int row_bytes = problem.width * size_in_bytes(input.dtype) * (has_two_inputs ? 2 : 1);
     plan.rows_ahead = static_cast<int>(kLookAheadBytesPerSm * device.sm_count / row_bytes);

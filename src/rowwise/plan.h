@@ -108,6 +108,15 @@ struct HadamardPlan {
   int parts = 1;  ///< The tiles that a block is cut into. Only the general variant cuts.
 };
 
+/// Dense rows in runs, so that a kernel finds one with two 32-bit products. Strides count elements.
+struct RowRuns {
+  void* data = nullptr;
+  uint32_t row_stride = 0;
+  uint32_t run_stride = 0;
+
+  [[nodiscard]] constexpr bool present() const { return data != nullptr; }
+};
+
 /// A team of threads takes a tile of one row. In the general variant it goes on to the other tiles
 /// of a Hadamard block, or of a row that the op reduces.
 struct RowPlan {
@@ -115,9 +124,7 @@ struct RowPlan {
   RowVariant variant;
   int team = 0;   ///< A power of two from kOctet, or a multiple of kWarpSize.
   int teams = 0;  ///< In a CTA, on successive rows.
-  /// Unless the variant is general, every tensor's rows lie in evenly spaced runs of this many.
-  int inner_rows = 1;
-  int lead = 0;  ///< The columns by which the first tile starts before the row, with its group.
+  int lead = 0;   ///< The columns by which the first tile starts before the row, with its group.
   int tile_columns = 0;
   int team_tiles = 0;
   int column_ctas = 0;
@@ -132,9 +139,14 @@ struct RowPlan {
   /// starts only after the wait, or several would queue up unevenly on the SMs that have room.
   bool crowds_sms = false;
   HadamardPlan hadamard;
+  /// Unless the variant is general, the rows of every tensor lie in evenly spaced runs of this
+  /// many.
+  int run_rows = 1;
+  RowTensors<RowRuns> tensors;
+  RowRuns scales;
+  int64_t scale_stride = 0;  ///< From one group to the next.
 };
 
-/// Also gives every tensor of `problem` the two strides that RowPlan::inner_rows calls for.
-RowPlan plan_rows(RowProblem& problem, const DeviceFacts& device);
+RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device);
 
 }  // namespace quantern

@@ -52,18 +52,19 @@ inline ScaleGrid make_grid(GroupShape group, int offset, const Rows& values) {
 class ScaleRow {
  public:
   /// For FP32 scales without zero points.
-  QUANTERN_HOST_DEVICE ScaleRow(const ScaleGrid& grid, float* scales)
-      : grid_(grid), scales_(scales) {}
+  QUANTERN_HOST_DEVICE ScaleRow(const ScaleGrid& grid, float* scales, int64_t stride)
+      : grid_(grid), scales_(scales), stride_(stride) {}
 
   QUANTERN_HOST_DEVICE ScaleRow(const ScaleGrid& grid, int group_row)
       : grid_(grid),
         scales_(&grid.scales.at<float>(group_row, 0)),
+        stride_(grid.scales.column_stride),
         zero_points_(grid.zero_points.present() ? &grid.zero_points.at<int32_t>(group_row, 0)
                                                 : nullptr),
         packed_(grid.packed()) {}
 
   [[nodiscard]] QUANTERN_HOST_DEVICE float scale(int group) const {
-    if (!packed_) return scales_[group * grid_.scales.column_stride];
+    if (!packed_) return scales_[group * stride_];
     const uint32_t exponent = *packed_byte(group);
     return reinterpret_bits<float>(exponent == 0xFF ? kFloatNanBits : exponent << 23U);
   }
@@ -82,7 +83,7 @@ class ScaleRow {
     }
     const float scale = coding.by_scale.divisor();
     if (!packed_) {
-      scales_[group * grid_.scales.column_stride] = scale;
+      scales_[group * stride_] = scale;
       return;
     }
     uint8_t* byte = packed_byte(group);
@@ -95,11 +96,12 @@ class ScaleRow {
 
  private:
   [[nodiscard]] QUANTERN_HOST_DEVICE uint8_t* packed_byte(unsigned group) const {
-    return reinterpret_cast<uint8_t*>(scales_ + group / 4 * grid_.scales.column_stride) + group % 4;
+    return reinterpret_cast<uint8_t*>(scales_ + group / 4 * stride_) + group % 4;
   }
 
   const ScaleGrid& grid_;
   float* scales_;
+  int64_t stride_;
   int32_t* zero_points_ = nullptr;
   bool packed_ = false;
 };

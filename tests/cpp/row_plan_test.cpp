@@ -27,17 +27,18 @@ class RandomProblems {
     problem.width = unit * (1 + below(1 << below(8)));
     const int count = 1 + below(1 << below(18));
     const DType dtype = below(3) == 0 ? DType::kFloat32 : DType::kBFloat16;
-    problem.input = rows(dtype, count, problem.width);
+    problem.rows = count;
+    problem.tensors.input = rows(dtype, count, problem.width);
     if (problem.scaling == Scaling::kNone) {
-      problem.out = problem.input;
+      problem.tensors.out = problem.tensors.input;
       return problem;
     }
     const bool shard =
         problem.scaling == Scaling::kGroup && problem.prologue == PrologueKind::kNone;
     const GroupShape group =
         problem.scaling == Scaling::kGroup ? GroupShape{1, 64 << below(2)} : kPerToken;
-    problem.codes = rows(DType::kFloat8E4M3, count, problem.width);
-    problem.grid = make_grid(group, shard ? kChunk * below(4) : 0, problem.codes);
+    problem.tensors.codes = rows(DType::kFloat8E4M3, count, problem.width);
+    problem.grid = make_grid(group, shard ? kChunk * below(4) : 0, problem.tensors.codes);
     problem.grid.scales = rows(DType::kFloat32, count, problem.grid.groups);
     return problem;
   }
@@ -55,26 +56,26 @@ class RandomProblems {
 TEST(RowPlan, NamesACompiledKernelThatFitsAndCoversEveryRow) {
   RandomProblems problems;
   for (int trial = 0; trial < 200000; ++trial) {
-    RowProblem problem = problems.next();
+    const RowProblem problem = problems.next();
     const RowPlan plan = plan_rows(problem, kH100);
     const int block = problem.hadamard.size.block();
     const int span = plan.lead + problem.width;
     SCOPED_TRACE(testing::Message()
-                 << problem.input.count << " x " << problem.width << ", block " << block);
+                 << problem.rows << " x " << problem.width << ", block " << block);
 
-    ASSERT_TRUE(is_compiled(plan.variant, problem.input.dtype, plan.prologue));
+    ASSERT_TRUE(is_compiled(plan.variant, problem.tensors.input.dtype, plan.prologue));
     ASSERT_LE(plan.team * plan.teams, plan.variant.max_team(plan.prologue));
     ASSERT_EQ(plan.team * plan.teams % kWarpSize, 0);
     ASSERT_TRUE(plan.team % kWarpSize == 0 || std::has_single_bit<unsigned>(plan.team));
     ASSERT_LE(plan.teams * plan.team_shared_bytes, kH100.shared_bytes_per_cta);
     ASSERT_TRUE(plan.variant.general() || plan.team_tiles == 1);
 
-    ASSERT_EQ(plan.row_ctas, ceil_div(problem.input.count, plan.teams));
+    ASSERT_EQ(plan.row_ctas, ceil_div(problem.rows, plan.teams));
     ASSERT_EQ(plan.tile_columns % kBlock, 0);
     ASSERT_LE(plan.tile_columns, plan.team * plan.variant.chunks * kChunk);
     ASSERT_EQ(plan.column_ctas * plan.team_tiles, ceil_div(span, plan.tile_columns));
     ASSERT_TRUE(plan.column_ctas == 1 || !problem.reduces_rows());
-    ASSERT_LE(plan.rows_that_look_ahead + plan.rows_ahead, problem.input.count);
+    ASSERT_LE(plan.rows_that_look_ahead + plan.rows_ahead, problem.rows);
 
     // A sum's order must not depend on the plan, and a Hadamard block must stay within its team.
     if (problem.prologue == PrologueKind::kNorm && plan.team_tiles > 1) {

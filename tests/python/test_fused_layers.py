@@ -95,6 +95,18 @@ def test_a_chain_may_write_the_weights_of_a_later_step(device):
         _chain.CHAIN(chain.inputs, program[:-3])
 
 
+def test_a_chain_may_write_the_weight_of_a_later_norm(device):
+    x, source = activations(4, 4096, device=device), activations(4096, device=device)
+
+    def run(x, source):
+        return quantern.rms_norm(x, quantern.hadamard(quantern.hadamard(source), 2048))
+
+    compiled = Compiled(run)
+    for _ in range(20):
+        assert_same_bits(compiled(x, source.normal_()), run(x, source))
+    assert compiled.chained == ["chain"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 64, 256])
 def test_chained_equals_unchained_over_ten_thousand_replays(tokens):

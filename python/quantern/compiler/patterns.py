@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 
 from quantern import _flags
@@ -101,7 +102,10 @@ def _forms(dtype: torch.dtype) -> list[tuple[int, Pattern]]:
     ]
 
 
-def _mismatch(bound: Bindings, shape: torch.Size) -> str | None:
+def _mismatch(bound: Bindings, value: torch.Tensor) -> str | None:
+    shape = value.shape
+    if not is_contiguous_or_false(value):
+        return "its result is not contiguous, and ours would be"
     if "dims" in bound and bound["dims"] not in ([-1], [len(shape) - 1]):
         return "it normalizes over other dimensions than the last"
     if isinstance(bound.get("eps"), Node):
@@ -122,7 +126,7 @@ def plain_prologue(node: Node) -> RowCall | str | None:
     reason = None
     for flags, form in _forms(value.dtype):
         for bound in form.match(node, {}):
-            if (reason := _mismatch(bound, value.shape)) is None:
+            if (reason := _mismatch(bound, value)) is None:
                 tensors = bound["x"], bound.get("up"), bound.get("weight")
                 return RowCall(
                     *tensors, float(bound["eps"]) if "eps" in bound else None, flags=flags
@@ -131,8 +135,10 @@ def plain_prologue(node: Node) -> RowCall | str | None:
 
 
 def addends(node: Node) -> tuple[Node, Node] | None:
-    """Those of a sum of two tensors like itself."""
+    """Those of a sum of two tensors like itself, if it is contiguous."""
     value = value_of(node)
+    if not is_contiguous_or_false(value):
+        return None
     for bound in (tensor("x", value.dtype) + tensor("residual", value.dtype)).match(node, {}):
         if all(known_equal(value_of(part).shape, value.shape) for part in bound.values()):
             return bound["x"], bound["residual"]

@@ -12,11 +12,12 @@ class NoPrologue {
   static constexpr bool kSurveysRow = false;
 
   __device__ NoPrologue(const RowParams& params, const Place& place)
-      : input_(params.problem.input, place) {}
+      : input_(Shape::tensors(params).input, place) {}
 
-  __device__ void prefetch(const RowProblem& problem, const Place& place, int rows_ahead) const {
-    input_.prefetch(place, problem.input, rows_ahead);
+  __device__ void prefetch(const Place& place, int rows_ahead) const {
+    input_.prefetch(place, rows_ahead);
   }
+  __device__ void load_weights(const Place&) {}
   __device__ void load(const Place& place) { tile_ = input_.load(place); }
   __device__ Tile<Shape> apply(const Place&) const { return tile_; }
 
@@ -30,12 +31,12 @@ class GatePrologue : public NoPrologue<Shape> {
  public:
   __device__ GatePrologue(const RowParams& params, const Place& place)
       : NoPrologue<Shape>(params, place),
-        up_(params.problem.gate.up, place),
-        activation_(Activation{pinned(int(params.problem.gate.activation))}) {}
+        up_(Shape::tensors(params).second, place),
+        activation_(params.problem.activation) {}
 
-  __device__ void prefetch(const RowProblem& problem, const Place& place, int rows_ahead) const {
-    NoPrologue<Shape>::prefetch(problem, place, rows_ahead);
-    up_.prefetch(place, problem.gate.up, rows_ahead);
+  __device__ void prefetch(const Place& place, int rows_ahead) const {
+    NoPrologue<Shape>::prefetch(place, rows_ahead);
+    up_.prefetch(place, rows_ahead);
   }
 
   __device__ void load(const Place& place) {

@@ -6,7 +6,8 @@
 // A prologue's `load` starts its loads, and `apply` gives the tile's values. One that needs the
 // whole row first has `survey` for each tile, and `reload` for a tile that it has not kept.
 //
-// Before the wait the kernel only works out addresses and prefetches to L2.
+// Before the wait the kernel works out addresses and prefetches to L2. Where Overlap allows, it
+// also loads a norm's weights.
 #pragma once
 
 #include <tuple>
@@ -45,7 +46,7 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
                     kWhole ? problem.width : min(problem.width, start + plan.tile_columns));
   Prologue prologue(params, first);
   if (params.overlap.early_weights || plan.crowds_sms) {
-    prologue.prefetch(problem, first, row < plan.rows_that_look_ahead ? plan.rows_ahead : 0);
+    prologue.prefetch(first, row < plan.rows_that_look_ahead ? plan.rows_ahead : 0);
   }
   const auto start_loads = [&] {
     await_inputs();
@@ -55,10 +56,11 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
   // A chained kernel has time on its hands before the wait. Another starts as its predecessor ends,
   // and does the rest of its set-up behind its loads.
   if (!params.overlap.early_weights) start_loads();
-  const TileAccess<Shape> out(problem.out, first);
+  const TileAccess<Shape> out(Shape::tensors(params).out, first);
   TileQuantizer<Shape> quantizer(params, first, has_row);
   if (params.overlap.early_weights) {
     if (!plan.crowds_sms) release_successor(params.overlap);
+    prologue.load_weights(first);
     start_loads();
   }
   quantizer.load_given();
@@ -88,7 +90,8 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
   for (int t = 0; t < tiles; ++t) {
     const Place place = first.after(t, params);
     if (!resident) produce(place);
-    const bool stores = Shape::kAnyOutput ? problem.out.present() : scaling == Scaling::kNone;
+    const bool stores =
+        Shape::kAnyOutput ? Shape::tensors(params).out.present() : scaling == Scaling::kNone;
     if (stores) out.store(place, values);
     if (scaling != Scaling::kNone) quantizer.write(values, place);
   }
@@ -111,18 +114,18 @@ __global__ void __launch_bounds__(kMaxThreads<kVariant, kForm>, kLeastCtas<kVari
   const int column_cta = blockIdx.x - row_cta * params.plan.column_ctas;
   if constexpr (kForm != PrologueForm::kMaskedGate) {
     const int row = row_cta * blockDim.y + threadIdx.y;
-    process_row<Shape, Prologue>(params, row, row < params.problem.input.count, column_cta);
+    process_row<Shape, Prologue>(params, row, row < params.problem.rows, column_cta);
   } else {
     // The counts are known only now, so an expert's CTAs loop over its rows.
-    const GateProblem& gate = params.problem.gate;
-    const int expert = row_cta % gate.counts.width;
+    const RowProblem& problem = params.problem;
+    const int expert = row_cta % problem.counts.width;
     await_inputs();
     release_successor(params.overlap);
-    const int count = min(__ldca(&gate.counts.at<int32_t>(0, expert)), gate.expert_rows);
-    const int step = params.plan.row_ctas / gate.counts.width * blockDim.y;
-    for (int first = row_cta / gate.counts.width * blockDim.y; first < count; first += step) {
+    const int count = min(__ldca(&problem.counts.at<int32_t>(0, expert)), problem.expert_rows);
+    const int step = params.plan.row_ctas / problem.counts.width * blockDim.y;
+    for (int first = row_cta / problem.counts.width * blockDim.y; first < count; first += step) {
       const int row = first + threadIdx.y;
-      process_row<Shape, Prologue>(params, expert * gate.expert_rows + row, row < count,
+      process_row<Shape, Prologue>(params, expert * problem.expert_rows + row, row < count,
                                    column_cta);
       // The next row reuses the scratch.
       if (Shape::scaling(params.problem) == Scaling::kToken) __syncthreads();

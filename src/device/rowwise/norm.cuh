@@ -79,26 +79,31 @@ class NormPrologue {
   static constexpr bool kSurveysRow = true;
 
   __device__ NormPrologue(const RowParams& params, const Place& place)
-      : plan_(params.plan),
+      : params_(params),
         norm_(params.problem.norm),
-        input_(params.problem.input, place),
-        residual_(norm_.residual, place),
-        weights_(norm_.weight, {}, place.origin()) {}
+        input_(tensors().input, place),
+        residual_(tensors().second, place),
+        weights_(tensors().weight, {}, place.origin()) {}
 
-  __device__ void prefetch(const RowProblem& problem, const Place& place, int rows_ahead) const {
-    input_.prefetch(place, problem.input, rows_ahead);
-    residual_.prefetch(place.only_if(norm_.residual.present()), norm_.residual, rows_ahead);
+  __device__ void prefetch(const Place& place, int rows_ahead) const {
+    input_.prefetch(place, rows_ahead);
+    residual_.prefetch(place.only_if(tensors().second.present()), rows_ahead);
+  }
+
+  /// Only with Overlap::early_weights, before the wait.
+  __device__ void load_weights(const Place& place) {
+    if (kLoadsWeightsFirst) preload_weights(place);
   }
 
   __device__ void load(const Place& place) {
     tile_ = input_.load(place);
-    addend_ = residual_.load(place.only_if(norm_.residual.present()));
-    if (kLoadsWeightsFirst) preload_weights(place);
+    addend_ = residual_.load(place.only_if(tensors().second.present()));
+    if (kLoadsWeightsFirst && !params_.overlap.early_weights) preload_weights(place);
   }
 
   __device__ void survey(const Place& place) {
-    const SumOfSquares<Shape> squares(plan_);
-    if (norm_.residual.present()) {
+    const SumOfSquares<Shape> squares(params_.plan);
+    if (tensors().second.present()) {
 #pragma unroll
       for (int v = 0; v < Shape::kVectors; ++v)
         tile_.vectors[v] = tile_.vectors[v] + addend_.vectors[v];
@@ -106,7 +111,7 @@ class NormPrologue {
     }
     if (kPreloadsWeights && !kLoadsWeightsFirst) preload_weights(place);
     squares_ += squares.of(tile_);
-    if constexpr (!kHasSpareRegisters) {
+    if constexpr (!kLoadsWeightsFirst) {
       // Keeping the widened values as well would take twice the registers again.
 #pragma unroll
       for (Vector<T>& vector : tile_.vectors) {
@@ -117,7 +122,7 @@ class NormPrologue {
   }
 
   __device__ void reload(const Place& place) {
-    tile_ = norm_.residual.present() ? sum(place).load(place) : input_.load(place);
+    tile_ = tensors().second.present() ? sum(place).load(place) : input_.load(place);
   }
 
   __device__ Tile<Shape> apply(const Place& place) const {
@@ -132,7 +137,7 @@ class NormPrologue {
       const Floats values = widen(vector);
       vector = make_vector<T>([&](int i) { return values.at[i] * factor; });
       if constexpr (kWide) {
-        const TileAccess<Shape, float> fp32_weights(norm_.weight, {}, place.origin());
+        const TileAccess<Shape, float> fp32_weights(tensors().weight, {}, place.origin());
         const Floats weights =
             has_own_weights() ? widen(own_weights) : widen(fp32_weights.load(place, v));
         const Floats units = widen(vector);
@@ -141,7 +146,7 @@ class NormPrologue {
                          return values.at[i] * factor * (norm_.weight_offset + weights.at[i]);
                        })
                      : make_vector<T>([&](int i) { return units.at[i] * weights.at[i]; });
-      } else if (norm_.weight.present()) {
+      } else if (tensors().weight.present()) {
         vector = vector * own_weights;
       }
     }
@@ -149,24 +154,23 @@ class NormPrologue {
   }
 
  private:
-  static constexpr bool kHasSpareRegisters =
-      Shape::kChunks == 1 && Shape::kLayout == RowLayout::kAligned;
-  /// The weights load behind the sum, out of the row's way. Under a token's scale that measures
-  /// 0.25 µs slower than loading them with the row.
+  /// The weights load with the row, or before the wait, where there are registers for both.
+  /// Otherwise they load behind the sum.
   static constexpr bool kPreloadsWeights = !Shape::kGeneral && sizeof(T) == 2;
   static constexpr bool kLoadsWeightsFirst =
-      kPreloadsWeights && kHasSpareRegisters && Shape::kScaling == Scaling::kToken;
+      kPreloadsWeights && Shape::kChunks == 1 && Shape::kLayout == RowLayout::kAligned;
 
-  __device__ TileAccess<Shape> sum(const Place& place) const { return {norm_.sum, place}; }
+  __device__ const auto& tensors() const { return Shape::tensors(params_); }
+  __device__ TileAccess<Shape> sum(const Place& place) const { return {tensors().sum, place}; }
   __device__ void preload_weights(const Place& place) {
     preloaded_ = weights_.load(place.only_if(has_own_weights()));
   }
   __device__ bool has_own_weights() const {
-    return kWide ? norm_.weight.dtype == kDTypeOf<T> : norm_.weight.present();
+    return kWide ? !norm_.has_wider_weights : tensors().weight.present();
   }
 
-  const RowPlan& plan_;
-  const NormProblem& norm_;
+  const RowParams& params_;
+  const NormOptions& norm_;
   TileAccess<Shape> input_;
   TileAccess<Shape> residual_;
   TileAccess<Shape> weights_;

@@ -12,8 +12,8 @@ class TileQuantizer {
   __device__ TileQuantizer(const RowParams& params, const Place& place, bool has_row)
       : problem_(params.problem),
         grid_(problem_.grid),
-        codes_(problem_.codes, place),
-        scales_(scales_of(grid_, place)),
+        codes_(Shape::tensors(params).codes, place),
+        scales_(scales_of(params, place)),
         writes_scales_(has_row &&
                        threadIdx.x % (scaling() == Scaling::kGroup ? kOctet : kMaxTeam) == 0) {
     if (scaling() != Scaling::kToken) return;
@@ -64,14 +64,16 @@ class TileQuantizer {
   static constexpr bool kAny = Shape::kAnyOutput;
 
   /// Unless kAny, the groups count from the thread's first, whose address is then ready.
-  __device__ static ScaleRow scales_of(const ScaleGrid& grid, const Place& place) {
+  __device__ static ScaleRow scales_of(const RowParams& params, const Place& place) {
+    const ScaleGrid& grid = params.problem.grid;
     if (kAny) return {grid, grid.by_group_rows.divide(place.index().row)};
+    const RowPlan& plan = params.plan;
     const unsigned group =
-        Shape::kScaling == Scaling::kGroup ? (place.origin() + grid.offset) / unsigned{kBlock} : 0;
-    float* scales = pinned(row_start<float, false>(grid.scales, place.index()) +
-                           group * grid.scales.column_stride);
+        Shape::kScaling == Scaling::kGroup ? (place.origin() + plan.lead) / unsigned{kBlock} : 0;
+    float* scales =
+        pinned(row_start<float>(plan.scales, place.index()) + group * plan.scale_stride);
     __builtin_assume(__isGlobal(scales));
-    return {grid, scales};
+    return {grid, scales, plan.scale_stride};
   }
 
   __device__ Scaling scaling() const { return Shape::scaling(problem_); }

@@ -10,10 +10,12 @@
 
 namespace quantern {
 
+/// A kernel waits for each line of these that it touches first, so all that the variants which are
+/// not general read lies together at the start.
 struct RowParams {
   Overlap overlap;
   Divisor by_column_ctas;
-  Divisor by_inner_rows;
+  Divisor by_run_rows;
   RowPlan plan;
   RowProblem problem;
 };
@@ -32,6 +34,13 @@ struct TileShape {
   static constexpr CodeFormat kFormat =
       kRowVariants[kVariantIndex].output.value_or(RowOutput{}).format;
 
+  __device__ static const auto& tensors(const RowParams& params) {
+    if constexpr (kGeneral) {
+      return params.problem.tensors;
+    } else {
+      return params.plan.tensors;
+    }
+  }
   __device__ static Scaling scaling(const RowProblem& problem) {
     return kAnyOutput ? problem.scaling : kScaling;
   }
@@ -46,22 +55,17 @@ struct Tile {
   Vector<T> vectors[Shape::kVectors];
 };
 
-/// A row's number, and for the variants that are not general its place in RowPlan::inner_rows.
+/// A row's number, and for the variants that are not general its place in RowPlan::run_rows.
 struct RowIndex {
   int row;
   unsigned inner;
   unsigned outer;
 };
 
-/// Where a row starts, in a tensor of `Bits`.
-template <class Bits, bool kGeneral>
-__device__ __forceinline__ Bits* row_start(const Rows& rows, RowIndex index) {
-  if constexpr (kGeneral) {
-    return &rows.at<Bits>(index.row, 0);
-  } else {
-    return static_cast<Bits*>(rows.data) + (uint64_t{index.inner} * unsigned(rows.strides[0]) +
-                                            uint64_t{index.outer} * unsigned(rows.strides[1]));
-  }
+template <class Bits>
+__device__ __forceinline__ Bits* row_start(const RowRuns& rows, RowIndex index) {
+  return static_cast<Bits*>(rows.data) +
+         (uint64_t{index.inner} * rows.row_stride + uint64_t{index.outer} * rows.run_stride);
 }
 
 /// Where a thread's vectors of one tile lie.
@@ -72,8 +76,8 @@ class Place {
       : tile_start_(tile_start),
         origin_(tile_start + threadIdx.x / kOctet * kBlock + threadIdx.x % kOctet * kVector),
         end_(has_row ? tile_end : 0) {
-    const unsigned outer = params.by_inner_rows.divide(row);
-    index_ = {row, row - outer * params.plan.inner_rows, outer};
+    const unsigned outer = params.by_run_rows.divide(row);
+    index_ = {row, row - outer * params.plan.run_rows, outer};
   }
 
   /// The same thread's place `tiles` tiles further on.
@@ -121,16 +125,20 @@ template <class Shape, class T = typename Shape::T>
 class TileAccess {
  public:
   __device__ TileAccess(const Rows& rows, RowIndex index, int origin)
-      : access_(row_start<BitsOf<T>, Shape::kGeneral>(rows, index), rows.column_stride, origin) {}
-  __device__ TileAccess(const Rows& rows, const Place& place)
+      : access_(rows, index.row, origin) {}
+  __device__ TileAccess(const RowRuns& rows, RowIndex index, int origin)
+      : access_(row_start<BitsOf<T>>(rows, index), 1, origin), row_stride_(rows.row_stride) {}
+  template <class Tensor>
+  __device__ TileAccess(const Tensor& rows, const Place& place)
       : TileAccess(rows, place.index(), place.origin()) {}
 
-  /// For the row that lies `rows_ahead` further on in `rows`. A prefetch brings a whole line, so
+  /// For the row that lies `rows_ahead` further on in its run. A prefetch brings a whole line, so
   /// the lanes of an octet share out its vectors.
-  __device__ void prefetch(const Place& place, const Rows& rows, unsigned rows_ahead) const {
+  __device__ void prefetch(const Place& place, unsigned rows_ahead) const {
     const unsigned vector = threadIdx.x % Shape::kVectors;
-    if (place.holds(vector))
-      access_.prefetch(place.from_origin(vector), uint64_t{rows_ahead} * unsigned(rows.strides[0]));
+    if (place.holds(vector)) {
+      access_.prefetch(place.from_origin(vector), uint64_t{rows_ahead} * row_stride_);
+    }
   }
 
   __device__ Vector<T> load(const Place& place, int vector) const {
@@ -158,6 +166,7 @@ class TileAccess {
   }
 
   RowAccess<T, Shape::kLayout> access_;
+  uint32_t row_stride_ = 0;
 };
 
 /// Only a team of several warps, or one that has Hadamard passes, has shared memory.
