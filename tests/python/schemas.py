@@ -1,6 +1,20 @@
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensors import bits
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the calls of Quantern's ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        if op.namespace == "quantern":
+            self.calls.append((op, arguments))
+        return op(*arguments, **keywords or {})
 
 
 def assert_schema_and_fake_hold(op, arguments):

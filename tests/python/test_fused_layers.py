@@ -4,8 +4,8 @@ import torch
 import quantern
 from pass_tools import Compiled
 from quantern import _chain
-from quantern.nn import Fp8BlockLinear, GatedMlp, NormLinear
-from schemas import assert_schema_and_fake_hold
+from quantern.nn import Fp8BlockLinear, FusedSequence, GatedMlp, NormLinear
+from schemas import Recorder, assert_schema_and_fake_hold
 from tensors import activations, assert_same_bits, refuses, weights
 
 
@@ -32,17 +32,25 @@ def test_layers_give_the_bits_of_their_parts(device, dtype, tokens):
     assert_same_bits(residual, original)
 
 
-def test_the_pass_chains_neighbouring_layers(device):
-    weight = activations(256, device=device)
+def test_a_sequence_is_one_call_like_the_pass_makes(device):
+    weight, output = activations(256, device=device), linear(256, 256, device)
     mlp = GatedMlp(NormLinear(weight, linear(512, 256, device)), linear(256, 256, device))
     qkv = NormLinear(weight, linear(384, 256, device))
+    sequence = FusedSequence(output, mlp, qkv)
 
     def run(x, residual):
-        return qkv(*mlp(x, residual))
+        return qkv(*mlp(output(x), residual))
 
-    compiled, inputs = Compiled(run), [activations(5, 256, device=device) for _ in range(2)]
-    assert_same_bits(compiled(*inputs), run(*inputs))
-    assert compiled.chained == ["chain"]
+    inputs = [activations(5, 256, device=device) for _ in range(2)]
+    with Recorder() as recorder:
+        out = sequence(*inputs)
+    assert [op for op, _ in recorder.calls] == [_chain.CHAIN]
+    assert_same_bits(out, run(*inputs))
+    assert_same_bits(sequence(inputs[0]), qkv(mlp(output(inputs[0]))))
+    for function in (run, sequence):
+        compiled = Compiled(function)
+        assert_same_bits(compiled(*inputs), out)
+        assert compiled.chained == ["chain"]
 
 
 def test_bad_arguments(device):
@@ -55,8 +63,10 @@ def test_bad_arguments(device):
         GatedMlp(layer, layer)
     with refuses("activation is 'relu'"):
         GatedMlp(layer, layer, "relu")
-    with refuses("expected a NormLinear as gate_up"):
+    with refuses("expected a NormLinear among the layers"):
         GatedMlp(layer, linear(8, 128, device))(x, x)
+    with refuses("layers is ['ReLU']"):
+        FusedSequence(torch.nn.ReLU())
     with refuses("x has dtype torch.float32"):
         NormLinear(x[0], layer)(x.float())
 

@@ -1,10 +1,9 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import quantern
 from row_cases import QUANTIZERS, quantizer_case
-from schemas import assert_schema_and_fake_hold
+from schemas import Recorder, assert_schema_and_fake_hold
 from tensors import activations, assert_same_bits, weights
 
 
@@ -40,17 +39,6 @@ def test_hadamard_changes_its_input_only_in_place(device):
     assert_same_bits(x, original)
     torch.compile(lambda x: quantern.hadamard(x, out=x), fullgraph=True)(x)
     assert_same_bits(x, expected)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
-        if op.namespace == "quantern":
-            self.calls.append((op, arguments))
-        return op(*arguments, **keywords or {})
 
 
 def check_calls(make_calls):

@@ -101,9 +101,10 @@ def _draw(axes: "Axes", results: Sequence[Result], card: str) -> None:
             axes.plot([place] * len(values), values, ".", color="#333333", markersize=3)
     axes.axhline(1, color="#333333", linewidth=0.8)
     axes.set_xticks(range(len(groups)), list(groups), size=8)
-    axes.set_ylabel(f"speed-up over the fastest {'recorded' if all_recorded else 'timed'} peer")
+    axes.set_ylabel(f"over the fastest {'recorded' if all_recorded else 'timed'} peer")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.margins(y=0.15)
+    axes.legend(frameon=False, ncols=2)
 
 
 def write_chart(results: Sequence[Result], card: str, path: Path) -> None:
@@ -115,6 +116,10 @@ def write_chart(results: Sequence[Result], card: str, path: Path) -> None:
         panels[FAMILIES[result.case.family].topic].append(result)
     figure = Figure(figsize=(10, 3.6 * len(panels)), layout="constrained")
     for index, (title, members) in enumerate(panels.items(), 1):
-        _draw(figure.add_subplot(len(panels), 1, index, title=f"{title} on {card}"), members, card)
+        _draw(
+            figure.add_subplot(len(panels), 1, index, title=f"{title}: speed-up on {card}"),
+            members,
+            card,
+        )
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantern"}):
         figure.savefig(path)

@@ -1,6 +1,6 @@
 """Layers for inference."""
 
-from quantern.nn.fused import GatedMlp, NormLinear
+from quantern.nn.fused import FusedSequence, GatedMlp, NormLinear
 from quantern.nn.linear import Fp8BlockLinear
 
-__all__ = ["Fp8BlockLinear", "GatedMlp", "NormLinear"]
+__all__ = ["Fp8BlockLinear", "FusedSequence", "GatedMlp", "NormLinear"]

@@ -31,8 +31,8 @@ def _operands(linear: Fp8BlockLinear) -> tuple[Any, ...]:
 
 def _feed(
     add: _AddStep, prologue: tuple[Any, ...], flags: int, linear: Fp8BlockLinear, dtype: torch.dtype
-) -> list[Any]:
-    """Adds a prologue that quantizes for `linear`, and its GEMM. Gives any sum, then the output.
+) -> tuple[Any, Any]:
+    """Adds a prologue that quantizes for `linear`, and its GEMM. Gives the output, and any sum.
 
     `prologue` is x, the residual, the weight and eps.
     """
@@ -40,27 +40,43 @@ def _feed(
     results = 2 if prologue[1] is None else 3
     grid = (1, BLOCK, linear.k_offset)
     codes, scales, *sums = add(ROW_OP, results, *prologue, None, None, None, *grid, flags)
-    flags = gemm_flags(Overlap.NONE) + (_flags.FLOAT16_OUTPUT if dtype == torch.float16 else 0)
-    return [*sums, *add(GEMM, 1, codes, scales, *_operands(linear), flags)]
+    flags = gemm_flags(Overlap.NONE) + _flags.OUTPUT_DTYPES[dtype]
+    return add(GEMM, 1, codes, scales, *_operands(linear), flags)[0], sums[0] if sums else None
+
+
+def _add_linear(add: _AddStep, x: Any, linear: Fp8BlockLinear) -> Any:
+    flags = gemm_flags(Overlap.NONE, linear.power_of_two_scales)
+    return add(LINEAR, 1, x, *_operands(linear), flags)[0]
 
 
 class _Fused(torch.nn.Module):
-    def add_steps(self, add: _AddStep, x: Tensor, residual: Tensor | None) -> list[Any]:
-        """Gives the sum with any residual, and then the output."""
+    def add_steps(
+        self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
+    ) -> tuple[Any, Any]:
+        """Gives the output, and the residual after any norm has added to it."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        """With `residual`, also return `x + residual`, which is what the norm then takes."""
+        """With `residual`, each norm takes its input plus that; the last sum is returned too."""
         if x.dtype not in (torch.bfloat16, torch.float16):
             raise ValueError(f"x has dtype {x.dtype}, expected torch.bfloat16 or torch.float16")
-        results: list[Tensor]
-        if torch.compiler.is_compiling():  # The pass chains the steps, and their neighbours too.
-            results = self.add_steps(_call_now, x, residual)
-        else:
-            chain = Chain()
-            kept = self.add_steps(chain.add, x, residual)
-            results = CHAIN(chain.inputs, chain.program(kept))
-        return results[0] if residual is None else (results[1], results[0])
+        chain = None if torch.compiler.is_compiling() else Chain()  # The pass makes longer ones.
+        out, summed = self.add_steps(chain.add if chain else _call_now, x, residual, x.dtype)
+        if residual is not None and summed is residual:
+            raise ValueError("residual is given, expected a NormLinear among the layers to add it")
+        if chain:
+            kept = [out] if residual is None else [summed, out]
+            *sums, out = CHAIN(chain.inputs, chain.program(kept))
+            summed = sums[0] if sums else None
+        return out if residual is None else (out, summed)
+
+
+def _add_layer(
+    add: _AddStep, layer: Any, x: Any, residual: Any, dtype: torch.dtype
+) -> tuple[Any, Any]:
+    if isinstance(layer, _Fused):
+        return layer.add_steps(add, x, residual, dtype)
+    return _add_linear(add, x, layer), residual
 
 
 class NormLinear(_Fused):
@@ -90,9 +106,11 @@ class NormLinear(_Fused):
         self.eps = eps
         self.unit_offset = unit_offset
 
-    def add_steps(self, add: _AddStep, x: Tensor, residual: Tensor | None) -> list[Any]:
+    def add_steps(
+        self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
+    ) -> tuple[Any, Any]:
         flags = _flags.RMS_NORM + (_flags.UNIT_OFFSET if self.unit_offset else 0)
-        return _feed(add, (x, residual, self.weight, self.eps), flags, self.linear, x.dtype)
+        return _feed(add, (x, residual, self.weight, self.eps), flags, self.linear, dtype)
 
 
 class GatedMlp(_Fused):
@@ -117,14 +135,27 @@ class GatedMlp(_Fused):
         self.down = down
         self.activation = activation
 
-    def add_steps(self, add: _AddStep, x: Tensor, residual: Tensor | None) -> list[Any]:
-        first = self.gate_up
-        if isinstance(first, NormLinear):
-            *sums, both = first.add_steps(add, x, residual)
-        elif residual is None:
-            flags = gemm_flags(Overlap.NONE, first.power_of_two_scales)
-            *sums, both = add(LINEAR, 1, x, *_operands(first), flags)
-        else:
-            raise ValueError("residual is given, expected a NormLinear as gate_up to add it")
+    def add_steps(
+        self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
+    ) -> tuple[Any, Any]:
+        both, residual = _add_layer(add, self.gate_up, x, residual, dtype)
         flags = _ACTIVATIONS[self.activation]
-        return [*sums, *_feed(add, (both, None, None, None), flags, self.down, x.dtype)]
+        return _feed(add, (both, None, None, None), flags, self.down, dtype)[0], residual
+
+
+class FusedSequence(_Fused):
+    """Linears, NormLinears and GatedMlps in turn, such as all that lies between two attentions."""
+
+    def __init__(self, *layers: Fp8BlockLinear | NormLinear | GatedMlp) -> None:
+        super().__init__()
+        if not layers or not all(isinstance(layer, (Fp8BlockLinear, _Fused)) for layer in layers):
+            names = [type(layer).__name__ for layer in layers]
+            raise ValueError(f"layers is {names}, expected one or more of Quantern's")
+        self.layers = torch.nn.ModuleList(layers)
+
+    def add_steps(
+        self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
+    ) -> tuple[Any, Any]:
+        for layer in self.layers:
+            x, residual = _add_layer(add, layer, x, residual, dtype)
+        return x, residual
