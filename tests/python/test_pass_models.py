@@ -1,5 +1,7 @@
 """The pass on tiny models of transformers, whose decoder linears are quantized."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -62,6 +64,7 @@ def test_every_layer_is_fused_and_chained(device, name):
     fused = [op for op in compiled.fused if op.endswith("+quantize")]
     assert len(fused) == LAYERS * (3 + more_norms)
     assert fused.count("add+norm+quantize") == 2 * LAYERS - 1
+    assert any(re.match(r"[\w.]*layers\.1\.mlp: ", line) for line in compiled.report.fused)
     # One call before the first attention, and one after each.
     assert compiled.chained.count("chain") == LAYERS + 1
     assert not {"gemm", "linear"} & set(compiled.chained)

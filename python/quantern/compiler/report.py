@@ -1,5 +1,6 @@
 """What the pass did, and what it left."""
 
+import re
 from dataclasses import dataclass, field
 
 from torch.fx import Node
@@ -21,4 +22,7 @@ class Report:
 def place_of(node: Node) -> str:
     """The innermost module that a node comes from, or else its name in the graph."""
     modules = node.meta.get("nn_module_stack")
-    return str(list(modules.values())[-1][0]).removeprefix("L['self'].") if modules else node.name
+    if not modules:
+        return node.name
+    path, _ = list(modules.values())[-1]
+    return re.sub(r"^[GL](\[.*?\])+\.", "", path)  # Dynamo's name for the model itself.
