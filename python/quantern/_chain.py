@@ -81,6 +81,10 @@ def _encode(steps: tuple[_Step, ...], inputs: int, kept: frozenset[Result]) -> l
     return words
 
 
+def run_step(op: Any, *arguments: Any) -> Sequence[Tensor]:
+    return op(*arguments) if op is ROW_OP else [op(*arguments)]
+
+
 def _read(kind: str, words: Iterator[int], slots: dict[int, Tensor]) -> Any:
     if kind.startswith("Optional") and not next(words):
         return None
@@ -95,8 +99,7 @@ def run_step_by_step(inputs: Sequence[Tensor], program: Sequence[int]) -> list[T
     slots, words, count = dict(enumerate(inputs)), iter(program), len(inputs)
     for _ in range(next(words)):
         op = STEP_OPS[next(words)]
-        results = op(*(_read(kind, words, slots) for kind in _TYPES[op]))
-        for result in results if op is ROW_OP else [results]:
+        for result in run_step(op, *(_read(kind, words, slots) for kind in _TYPES[op])):
             slots[count], count = result, count + 1
         for _ in range(next(words)):
             del slots[next(words)]

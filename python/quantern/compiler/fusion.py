@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from quantern import _flags
-from quantern._chain import GEMM, LINEAR, ROW_OP
+from quantern._chain import GEMM, LINEAR, ROW_OP, STEP_OPS
 from quantern._library import ops
 from quantern._outputs import BLOCK
 from quantern.compiler import nodes
@@ -48,9 +48,7 @@ def _free_residual(node: Node) -> None:
     call = RowCall(**{name: options.pop(name) for name in RowCall._fields})
     bases = options.pop("_all_bases")
     is_view = options != {"_residual_base_index": 0}
-    feeds_ours = any(
-        user.target in (ROW_OP, GEMM, LINEAR) for picked in node.users for user in picked.users
-    )
+    feeds_ours = any(user.target in STEP_OPS for picked in node.users for user in picked.users)
     if is_view or not feeds_ours or not isinstance(call.flags, int):
         return
     results = list(call._replace(second=bases[0]).insert(node).values())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantern import _flags
-from quantern._chain import CHAIN, GEMM, LINEAR, ROW_OP, Chain
+from quantern._chain import CHAIN, GEMM, LINEAR, ROW_OP, Chain, run_step
 from quantern._outputs import BLOCK
 from quantern.nn.linear import Fp8BlockLinear
 from quantern.ops import gemm_flags
@@ -20,7 +20,7 @@ _AddStep = Callable[..., Sequence[Any]]
 
 
 def _call_now(op: Any, results: int, *arguments: Any) -> Sequence[Tensor]:
-    return op(*arguments) if op is ROW_OP else [op(*arguments)]
+    return run_step(op, *arguments)
 
 
 def _operands(linear: Fp8BlockLinear) -> tuple[Any, ...]:
@@ -42,11 +42,6 @@ def _feed(
     codes, scales, *sums = add(ROW_OP, results, *prologue, None, None, None, *grid, flags)
     flags = gemm_flags(Overlap.NONE) + _flags.OUTPUT_DTYPES[dtype]
     return add(GEMM, 1, codes, scales, *_operands(linear), flags)[0], sums[0] if sums else None
-
-
-def _add_linear(add: _AddStep, x: Any, linear: Fp8BlockLinear) -> Any:
-    flags = gemm_flags(Overlap.NONE, linear.power_of_two_scales)
-    return add(LINEAR, 1, x, *_operands(linear), flags)[0]
 
 
 class _Fused(torch.nn.Module):
@@ -76,7 +71,8 @@ def _add_layer(
 ) -> tuple[Any, Any]:
     if isinstance(layer, _Fused):
         return layer.add_steps(add, x, residual, dtype)
-    return _add_linear(add, x, layer), residual
+    flags = gemm_flags(Overlap.NONE, layer.power_of_two_scales)
+    return add(LINEAR, 1, x, *_operands(layer), flags)[0], residual
 
 
 class NormLinear(_Fused):
