@@ -5,6 +5,15 @@
 #include "rowwise/dispatch.h"
 
 namespace quantern {
+namespace {
+
+/// A RowOp takes more formats than the short forms promise.
+Status check_fp8_result(const TensorView& codes, const TensorView& scales) {
+  QUANTERN_TRY((Argument{"codes", &codes}.check({DType::kFloat8E4M3})));
+  return Argument{"scales", &scales}.check({DType::kFloat32});
+}
+
+}  // namespace
 
 Status dequantize(const QuantizedTensor& tensor, const TensorView& out, const Launch& launch) {
   const Argument codes{"codes", &tensor.codes};
@@ -25,6 +34,10 @@ Status dequantize(const QuantizedTensor& tensor, const TensorView& out, const La
 
 Status quantize_group_fp8(const TensorView& x, const TensorView& codes, const TensorView& scales,
                           const GroupQuantization& options, const Launch& launch) {
+  QUANTERN_TRY(check_fp8_result(codes, scales));
+  if (options.group_size <= 0) {
+    return invalid_argument("group_size is ", options.group_size, ", expected 64 or 128");
+  }
   const Quantizer quantizer{.result = {codes, scales, {}, {1, options.group_size}, options.offset},
                             .power_of_two_scales = options.power_of_two_scales};
   return run(RowOp{.x = x, .quantizer = quantizer, .launch = launch});
@@ -32,6 +45,7 @@ Status quantize_group_fp8(const TensorView& x, const TensorView& codes, const Te
 
 Status quantize_block_fp8(const TensorView& weight, const TensorView& codes,
                           const TensorView& scales, bool power_of_two_scales, CUstream_st* stream) {
+  QUANTERN_TRY(check_fp8_result(codes, scales));
   const Quantizer quantizer{.result = {codes, scales, {}, kPerBlock},
                             .power_of_two_scales = power_of_two_scales};
   return run(RowOp{.x = weight, .quantizer = quantizer, .launch = {stream}});

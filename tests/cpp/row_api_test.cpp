@@ -53,6 +53,20 @@ TEST_F(RowApi, ShortFormsQuantizeToFp8) {
   EXPECT_EQ(scale, 0.5F);
 }
 
+TEST_F(RowApi, ShortFormsRefuseOtherFormats) {
+  const RowOp op = call();
+  QuantizedTensor result = op.quantizer->result;
+  EXPECT_EQ(quantize_block_fp8(op.x, result.codes, result.scales).message(),
+            "codes has dtype int8, expected float8_e4m3fn");
+  result.codes.dtype = DType::kFloat8E4M3;
+  EXPECT_EQ(quantize_group_fp8(op.x, result.codes, result.scales, {-1}).message(),
+            "group_size is -1, expected 64 or 128");
+  result.scales.dtype = DType::kInt32;
+  EXPECT_EQ(quantize_group_fp8(op.x, result.codes, result.scales).message(),
+            "scales has dtype int32, expected float32");
+  EXPECT_EQ(scale, 0);
+}
+
 TEST_F(RowApi, RefusesWhatItWouldHaveToIgnore) {
   expect_refusal({.x = call().x}, "neither out nor a quantizer");
   RowOp op = call();
