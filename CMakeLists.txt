@@ -39,10 +39,15 @@ add_library(quantern STATIC
   src/gemm/cost.cpp
   src/gemm/cpu.cpp
   src/gemm/plan.cpp
+  src/gemm/plan_block_fp8.cpp
+  src/gemm/plan_weight_only.cpp
   src/ops/block_fp8.cpp
+  src/ops/gemm_call.cpp
+  src/ops/packed_weight.cpp
   src/ops/quantize.cpp
   src/ops/quantized_tensor.cpp
   src/ops/row_op.cpp
+  src/ops/weight_only.cpp
   src/rowwise/cpu.cpp
   src/rowwise/dispatch.cpp
   src/rowwise/plan.cpp
@@ -59,9 +64,13 @@ if(QUANTERN_CUDA)
   find_package(CUDAToolkit 13.0 REQUIRED)
   find_python_package(cutlass_library "nvidia-cutlass" cutlass_root)
   target_sources(quantern PRIVATE
-    src/gemm/launch_decode.cu
-    src/gemm/launch_pack.cu
-    src/gemm/launch_prefill.cu
+    src/gemm/launch_awq.cu
+    src/gemm/launch_block_decode.cu
+    src/gemm/launch_block_prefill.cu
+    src/gemm/launch_gather.cu
+    src/gemm/launch_packed_decode.cu
+    src/gemm/launch_packed_prefill.cu
+    src/gemm/launch_packing.cu
     src/rowwise/launch_bf16.cu
     src/rowwise/launch_dequantize.cu
     src/rowwise/launch_fp16.cu

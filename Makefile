@@ -26,9 +26,16 @@ demo: install
 bench: install
 	$(VENV)/bin/quantern bench --csv bench/results/h100.csv --chart docs/speed.svg
 
+# The tests use only their packers, so they need neither their dependencies nor a place in .venv.
+# AutoGPTQ has no wheel for a Python after 3.11; its tests then say that they are skipped.
+build/packers: $(VENV)/.build-tools
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $@ autoawq==0.2.9
+	-$(VENV)/bin/pip install --quiet --no-deps --upgrade --only-binary :all: --target $@ auto-gptq==0.7.1
+	touch $@
+
 test: EXTRAS = test
 test: override CMAKE_OPTIONS += -DQUANTERN_TESTS=ON
-test: install
+test: install build/packers
 	$(VENV)/bin/ctest --test-dir build --output-on-failure
 	$(VENV)/bin/pytest
 

@@ -6,8 +6,8 @@
 
 #include <optional>
 
+#include "gemm_call.h"
 #include "ops.h"
-#include "options.h"
 
 namespace quantern::binding {
 namespace {
@@ -18,19 +18,6 @@ BlockFp8Weight weight_of(const Tensor& codes, const Tensor& scales,
           n_offset, k_offset};
 }
 
-/// The workspace goes back to torch's allocator at once, which reuses it in stream order.
-template <class Call>
-void run_with_workspace(Call& call, Device device, int64_t flags) {
-  const DeviceScope scope(device);
-  call.options = {has(flags, kBatchInvariant), launch_of(scope, flags)};
-  std::optional<Tensor> owner;
-  raise_on_failure(run(call, [&owner, device](int64_t bytes) {
-    TensorView scratch = contiguous_view(nullptr, DType::kUInt8, {bytes}, device);
-    owner = allocate(scratch);
-    return Workspace{scratch.data, bytes};
-  }));
-}
-
 Tensor gemm_op(const Tensor& a, const Tensor& a_scale, const Tensor& weight,
                const Tensor& weight_scale, const std::optional<Tensor>& bias, int64_t n_offset,
                int64_t k_offset, int64_t flags) {
@@ -38,7 +25,7 @@ Tensor gemm_op(const Tensor& a, const Tensor& a_scale, const Tensor& weight,
                     weight_of(weight, weight_scale, bias, n_offset, k_offset)};
   call.out = rows_like(call.a, call.weight.codes.shape[0], output_dtype(flags));
   Tensor out = allocate(call.out);
-  run_with_workspace(call, call.a.device, flags);
+  run_with_workspace(call, flags);
   return out;
 }
 
@@ -48,7 +35,7 @@ void gemm_out_op(const Tensor& out, const Tensor& a, const Tensor& a_scale, cons
   BlockFp8Gemm call{input_view("a", a), input_view("a_scale", a_scale),
                     weight_of(weight, weight_scale, bias, n_offset, k_offset),
                     output_view("out", out)};
-  run_with_workspace(call, call.a.device, flags);
+  run_with_workspace(call, flags);
 }
 
 Tensor linear_op(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
@@ -59,7 +46,7 @@ Tensor linear_op(const Tensor& x, const Tensor& weight, const Tensor& weight_sca
                       .power_of_two_scales = has(flags, kPowerOfTwoScales)};
   call.out = rows_like(call.x, call.weight.codes.shape[0], call.x.dtype);
   Tensor out = allocate(call.out);
-  run_with_workspace(call, call.x.device, flags);
+  run_with_workspace(call, flags);
   return out;
 }
 
@@ -68,7 +55,7 @@ void linear_out_op(const Tensor& out, const Tensor& x, const Tensor& weight,
                    int64_t k_offset, int64_t flags) {
   BlockFp8Linear call{input_view("x", x), weight_of(weight, weight_scale, bias, n_offset, k_offset),
                       output_view("out", out), has(flags, kPowerOfTwoScales)};
-  run_with_workspace(call, call.x.device, flags);
+  run_with_workspace(call, flags);
 }
 
 }  // namespace

@@ -24,7 +24,7 @@
 namespace quantern::binding {
 namespace {
 
-enum Op : int64_t { kRowOp, kBlockFp8Gemm, kBlockFp8Linear };
+enum Op : int64_t { kRowOp, kBlockFp8Gemm, kBlockFp8Linear, kWeightOnlyLinear };
 
 template <class T>
 using Type = std::type_identity<T>;
@@ -122,6 +122,9 @@ class Chain {
         return;
       case kBlockFp8Linear:
         slots_.emplace_back(call(block_fp8_linear, {1, 2}, overlap));
+        return;
+      case kWeightOnlyLinear:
+        slots_.emplace_back(call(weight_only_linear, {1, 2}, overlap));
         return;
       default:
         refuse();

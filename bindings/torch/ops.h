@@ -24,9 +24,14 @@ using GemmFunction = Tensor(const Tensor& a, const Tensor& a_scale, const Tensor
 using LinearFunction = Tensor(const Tensor& x, const Tensor& weight, const Tensor& weight_scale,
                               const OptionalTensor& bias, int64_t n_offset, int64_t k_offset,
                               int64_t flags);
+using WeightOnlyFunction = Tensor(const Tensor& x, const Tensor& packed,
+                                  const OptionalTensor& order, const OptionalTensor& bias,
+                                  int64_t channels, int64_t width, int64_t group_size, int64_t kind,
+                                  int64_t flags);
 
 extern RowOpFunction* const row_op;
 extern GemmFunction* const block_fp8_gemm;
 extern LinearFunction* const block_fp8_linear;
+extern WeightOnlyFunction* const weight_only_linear;
 
 }  // namespace quantern::binding

@@ -29,7 +29,7 @@ DType dtype_of(const char* name, const Tensor& tensor) {
   const auto* found = std::ranges::find(torch_dtypes(), number);
   if (found == torch_dtypes().end()) {
     refuse(name, std::string("has dtype ") + torch::headeronly::toString(tensor.scalar_type()) +
-                     ", expected bfloat16, float16, float32, float8_e4m3fn, int8 or int32");
+                     ", expected bfloat16, float16, float32, float8_e4m3fn, uint8, int8 or int32");
   }
   return static_cast<DType>(found - torch_dtypes().begin());
 }

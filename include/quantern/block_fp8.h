@@ -1,10 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 
-#include "quantern/launch.h"
+#include "quantern/gemm.h"
 #include "quantern/status.h"
 #include "quantern/tensor.h"
 
@@ -17,18 +16,6 @@ struct BlockFp8Weight {
   std::optional<TensorView> bias;  ///< [N], in the output's dtype.
   int64_t n_offset = 0;            ///< Where row 0 lies within its block.
   int64_t k_offset = 0;            ///< Where column 0 lies within its block. A multiple of 16.
-};
-
-struct GemmOptions {
-  /// A token's bits then depend neither on the number of tokens nor on the other tokens.
-  bool batch_invariant = false;
-  Launch launch;
-};
-
-/// Scratch memory for one call, on the device of its tensors and aligned to 16 bytes.
-struct Workspace {
-  void* data = nullptr;
-  int64_t bytes = 0;
 };
 
 /// out = dequantize(a) · dequantize(weight)ᵀ + bias.
@@ -56,9 +43,6 @@ Status workspace_size(const BlockFp8Linear& call, int64_t& bytes);
 Status run(const BlockFp8Gemm& call, Workspace workspace = {});
 Status run(const BlockFp8Linear& call, Workspace workspace = {});
 
-/// These call `allocate` with the size of the workspace, after the checks and only if one is
-/// needed.
-using WorkspaceAllocator = std::function<Workspace(int64_t bytes)>;
 Status run(const BlockFp8Gemm& call, const WorkspaceAllocator& allocate);
 Status run(const BlockFp8Linear& call, const WorkspaceAllocator& allocate);
 

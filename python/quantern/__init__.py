@@ -15,14 +15,26 @@ from quantern.rows import (
     rms_norm,
     silu_mul,
 )
+from quantern.weight_only.layouts import Awq, CompressedTensors, Fp8Block, Fp8Channel, Gptq, Layout
+from quantern.weight_only.ops import awq_linear, weight_only_linear
+from quantern.weight_only.packed import PackedWeight
+from quantern.weight_only.rounding import quantize_weight
 
 __all__ = [
+    "Awq",
+    "CompressedTensors",
+    "Fp8Block",
+    "Fp8Channel",
+    "Gptq",
+    "Layout",
     "Overlap",
+    "PackedWeight",
     "PerGroup",
     "PerTensor",
     "PerToken",
     "Quantizer",
     "Static",
+    "awq_linear",
     "block_fp8_gemm",
     "block_fp8_linear",
     "dequantize",
@@ -34,7 +46,9 @@ __all__ = [
     "quantize_channels",
     "quantize_group_fp8",
     "quantize_rows",
+    "quantize_weight",
     "rms_norm",
     "set_batch_invariant",
     "silu_mul",
+    "weight_only_linear",
 ]

@@ -12,9 +12,10 @@ from quantern._library import ops
 ROW_OP = ops.row_op.default
 GEMM = ops.block_fp8_gemm.default
 LINEAR = ops.block_fp8_linear.default
+WEIGHT_ONLY = ops.weight_only_linear.default
 CHAIN = ops.chain.default
 # In the order of their numbers.
-STEP_OPS = (ROW_OP, GEMM, LINEAR)
+STEP_OPS = (ROW_OP, GEMM, LINEAR, WEIGHT_ONLY)
 
 _TYPES = {op: [str(argument.type) for argument in op._schema.arguments] for op in STEP_OPS}
 _INPUT = "input"

@@ -78,6 +78,30 @@ def _linear(
     return rows_like(x, weight.shape[0], x.dtype)
 
 
+@torch.library.register_fake("quantern::weight_only_linear")
+def _weight_only_linear(
+    x: Tensor,
+    packed: Tensor,
+    order: Tensor | None,
+    bias: Tensor | None,
+    channels: int,
+    *options: int,
+) -> Tensor:
+    _check_one_device(x, packed, order, bias)
+    return rows_like(x, channels, x.dtype)
+
+
+@torch.library.register_fake("quantern::awq_linear")
+def _awq_linear(x: Tensor, qweight: Tensor, *arguments: Any) -> Tensor:
+    _check_one_device(x, qweight, *arguments)
+    return rows_like(x, 8 * qweight.shape[1], x.dtype)
+
+
+@torch.library.register_fake("quantern::pack_weight")
+@torch.library.register_fake("quantern::unpack_weight")
+@torch.library.register_fake("quantern::dequantize_weight")
+@torch.library.register_fake("quantern::weight_only_linear_out")
+@torch.library.register_fake("quantern::awq_linear_out")
 @torch.library.register_fake("quantern::row_op_out")
 @torch.library.register_fake("quantern::block_fp8_gemm_out")
 @torch.library.register_fake("quantern::block_fp8_linear_out")

@@ -12,6 +12,8 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 /// The shuffle tells the compiler that the result is the same across the warp.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0); }
 
+__device__ __forceinline__ int log2_of(int power_of_two) { return __popc(power_of_two - 1); }
+
 /// A member of a host constant, as a value that device code may use.
 template <int kValue>
 inline constexpr int constant = kValue;
@@ -32,6 +34,11 @@ __device__ __forceinline__ SharedAddress shared_address(int offset) {
 template <class T = uint8_t>
 __device__ __forceinline__ T* shared_at(SharedAddress address) {
   return reinterpret_cast<T*>(shared_base() + int(address - shared_address(0)));
+}
+
+/// Where TMA's swizzle puts a byte of a box whose rows are 32, 64 or 128 bytes. With 16, it stays.
+__device__ __forceinline__ int swizzled(int offset, int row_bytes) {
+  return offset ^ (offset >> 3 & (row_bytes - 16));
 }
 
 }  // namespace quantern

@@ -1,15 +1,22 @@
 // Estimated microseconds for a tiling, to rank it against others. The terms follow what bounds each
-// kernel (docs/design.md); their factors are fitted to H100 timings of 36 layer sizes.
+// kernel (docs/design.md); their factors are fitted to H100 timings of 20 to 36 layer sizes.
 #pragma once
 
 #include "gemm/plan.h"
 
 namespace quantern {
 
-/// Both include the quantization of the tokens, inside the kernel or before it.
+/// Whether a weight-only CTA gains from sharing its SM with that of the kernel before it, which it
+/// does if half an SM holds most of its operands.
+bool preloads_beside_predecessor(const DecodeTiling& tiling, const GemmShape& shape,
+                                 const DeviceFacts& device);
+
+/// For block FP8, these include the quantization of the tokens, inside the kernel or before it.
 double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
                              const DeviceFacts& device);
 double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape,
+                             const DeviceFacts& device);
+double estimate_microseconds(const PackedPrefillTiling& tiling, const GemmShape& shape,
                              const DeviceFacts& device);
 
 }  // namespace quantern

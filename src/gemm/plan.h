@@ -16,6 +16,7 @@ struct GemmShape {
   int channels = 0;
   int k_blocks = 0;
   int n_offset = 0;
+  OperandFormat format;
 
   friend bool operator==(const GemmShape&, const GemmShape&) = default;
 };
@@ -30,7 +31,12 @@ struct PlanRequest {
   friend bool operator==(const PlanRequest&, const PlanRequest&) = default;
 };
 
-using GemmPlan = std::variant<DecodeTiling, PrefillTiling>;
+using GemmPlan = std::variant<DecodeTiling, PrefillTiling, PackedPrefillTiling>;
+
+/// With more, packing the weight for each call is faster than reading it as AWQ stores it.
+inline constexpr int kMaxAwqTokens = 512;
+/// With more, the decode kernel's grid would be too large.
+inline constexpr int kMaxAwqChannels = 1 << 19;
 
 /// There is a plan for every shape.
 GemmPlan plan_gemm(const PlanRequest& request, const DeviceFacts& device);

@@ -57,35 +57,48 @@ class DecodeSchedule {
 class PrefillSchedule {
  public:
   constexpr PrefillSchedule(const PrefillTiling& tiling, int tokens, int channels, int n_offset)
-      : row_tokens_(tiling.tile().tokens * (tiling.paired ? 2 : 1)),
-        tile_channels_(tiling.tile().channels),
-        lead_(n_offset % tiling.tile().scale_run()),
-        columns_(ceil_div(lead_ + channels, tile_channels_)),
-        tiles_(ceil_div(tokens, row_tokens_) * columns_),
-        band_(tiling.band),
-        last_band_((tiles_ / columns_ - 1) / band_),
-        last_height_(tiles_ / columns_ - last_band_ * band_),
-        by_band_tiles_(band_ * columns_),
-        by_band_(band_),
-        by_last_height_(last_height_) {}
+      : PrefillSchedule({tiling.tile().tokens, tiling.tile().channels},
+                        {tiling.paired ? tiling.tile().tokens : 0, 0}, tiling.band, tokens,
+                        channels, n_offset % tiling.tile().scale_run()) {}
+  constexpr PrefillSchedule(const PackedPrefillTiling& tiling, int tokens, int channels)
+      : PrefillSchedule({tiling.tile().tokens, tiling.tile().channels},
+                        {0, tiling.paired ? tiling.tile().channels : 0}, tiling.band, tokens,
+                        channels, 0) {}
 
   [[nodiscard]] constexpr int tiles() const { return tiles_; }
 
   /// Channels by which tiles start early, to line up with the scale blocks of a shard.
   [[nodiscard]] constexpr int lead() const { return lead_; }
 
-  /// The second of a pair may lie wholly past the last token.
+  /// The second of a pair may lie wholly past the last token or channel.
   [[nodiscard]] constexpr TileOrigin origin(int tile, int index_in_pair) const {
     const int band = by_band_tiles_.divide(tile);
     const int in_band = tile - band * band_ * columns_;
     const bool last = band == last_band_;
     const int column = last ? by_last_height_.divide(in_band) : by_band_.divide(in_band);
     const int row = band * band_ + in_band - column * (last ? last_height_ : band_);
-    return {row * row_tokens_ + index_in_pair * (row_tokens_ >> 1),
-            column * tile_channels_ - lead_};
+    return {row * row_tokens_ + index_in_pair * second_.token,
+            column * tile_channels_ + index_in_pair * second_.channel - lead_};
   }
 
  private:
+  /// `second` is where the second tile of a pair lies from the first.
+  constexpr PrefillSchedule(TileOrigin tile_end, TileOrigin second, int band, int tokens,
+                            int channels, int lead)
+      : second_(second),
+        row_tokens_(tile_end.token + second.token),
+        tile_channels_(tile_end.channel + second.channel),
+        lead_(lead),
+        columns_(ceil_div(lead_ + channels, tile_channels_)),
+        tiles_(ceil_div(tokens, row_tokens_) * columns_),
+        band_(band),
+        last_band_((tiles_ / columns_ - 1) / band_),
+        last_height_(tiles_ / columns_ - last_band_ * band_),
+        by_band_tiles_(band_ * columns_),
+        by_band_(band_),
+        by_last_height_(last_height_) {}
+
+  TileOrigin second_;
   int row_tokens_;
   int tile_channels_;
   int lead_;

@@ -1,9 +1,10 @@
-// How the two GEMM kernels divide their work and lay out shared memory. The planner and the kernels
+// How the GEMM kernels divide their work and lay out shared memory. The planner and the kernels
 // both read these, so neither keeps a copy of the arithmetic.
 #pragma once
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "numerics/common.h"
 
@@ -12,7 +13,10 @@ namespace quantern {
 inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kMmaRows = 64;   ///< wgmma's fixed side.
 inline constexpr int kWarpRows = 16;  ///< Those of its rows that one warp holds.
+inline constexpr int kRegistersPerSm = 65536;
 inline constexpr int kStageBarrierBytes = 16;
+/// The 128-byte swizzle repeats after this many, and a tile starts where it does.
+inline constexpr int kSwizzleBytes = 1024;
 /// Up to this many tokens, all the tiles that read a weight do so at about the same time.
 inline constexpr int kFewTokens = 256;
 
@@ -24,8 +28,7 @@ class SharedArena {
     size_ = start + bytes;
     return start;
   }
-  /// The 128-byte swizzle repeats every 1,024 bytes, and a tile starts where it does.
-  constexpr int take_swizzled(int bytes) { return take(bytes, 1024); }
+  constexpr int take_swizzled(int bytes) { return take(bytes, kSwizzleBytes); }
   constexpr void grow_to(int bytes) { size_ = std::max(size_, bytes); }
   [[nodiscard]] constexpr int size() const { return size_; }
 
@@ -57,57 +60,100 @@ struct RingLayout {
 
 // ---------------------------------------------------------------------------------------- decode
 
-struct DecodeVariant {
-  int columns;  ///< wgmma's flexible side.
-  bool quantizes;
-  friend constexpr bool operator==(DecodeVariant, DecodeVariant) = default;
+enum class WeightKind {
+  kBlockFp8,  ///< wgmma reads it from shared memory.
+  kPacked,    ///< See packed_layout.h. It is dequantized into registers, and tokens are 16-bit.
+  kAwq,       ///< Likewise, from the layout of a checkpoint.
 };
 
-inline constexpr std::array<DecodeVariant, 6> kDecodeVariants{
-    {{8, false}, {16, false}, {32, false}, {8, true}, {16, true}, {32, true}}};
+struct OperandFormat {
+  WeightKind kind = WeightKind::kBlockFp8;
+  int channel_bytes = kBlock;  ///< What one channel of a K block takes in the ring.
 
-inline constexpr int kMaxDecodeColumns = 32;
+  [[nodiscard]] constexpr bool in_registers() const { return kind != WeightKind::kBlockFp8; }
+  /// The 128-byte rows that a token has in a K block.
+  [[nodiscard]] constexpr int token_parts() const { return in_registers() ? 2 : 1; }
+  /// A tile's channels are a multiple of this.
+  [[nodiscard]] constexpr int channel_step() const {
+    return kind == WeightKind::kAwq ? 32 : kind == WeightKind::kPacked ? 16 : 8;
+  }
+  [[nodiscard]] constexpr int max_decode_columns() const { return in_registers() ? 64 : 32; }
+  /// Capped so that the next kernel's CTA finds room on the SM.
+  [[nodiscard]] constexpr int decode_registers(int columns) const {
+    if (columns == 64) return 96;
+    return (columns == 32 ? 80 : 72) + (kind == WeightKind::kAwq ? 8 : 0);
+  }
+
+  friend constexpr bool operator==(OperandFormat, OperandFormat) = default;
+};
+
+/// The compiled sizes of wgmma's flexible side are this one, doubled up to the format's limit.
+inline constexpr int kLeastDecodeColumns = 8;
+/// Up to this size, weight-only kernels scale sums rather than weights, which rounds differently.
+inline constexpr int kMaxScaledSumColumns = 32;
 inline constexpr int kMaxDecodeWarpgroups = 4;
 /// A warpgroup quantizes 16 groups at a time, and a thread stays with one token.
 inline constexpr int kMaxQuantizedTokens = 16;
 
-/// Capped so that the next kernel's CTA finds room on the SM.
-constexpr int decode_registers(int columns) { return columns == 32 ? 80 : 72; }
-
 /// A CTA computes `channels` x `tokens` outputs over 1/`splits` of K, in steps of
 /// blocks_per_step().
 struct DecodeTiling {
-  int channels = 0;  ///< A multiple of 8. Each 64 take a warpgroup.
-  int tokens = 0;    ///< A power of two; below 8 only where stacked_blocks x tokens is at most 8.
-  /// K blocks in one wgmma, a power of two. A narrow tile fills wgmma's 64 rows with several blocks
-  /// of its channels, against the same blocks of its tokens, and keeps the diagonal.
+  OperandFormat format;
+  int channels = 0;
+  int tokens = 0;  ///< A power of two; for a weight-only format, 1 or any even number.
+  /// K blocks whose channels follow each other in wgmma's rows, 64 to a warpgroup. Each multiplies
+  /// its rows by the tokens of all the blocks that they reach into, and keeps the diagonal.
   int stacked_blocks = 1;
   int k_groups = 1;  ///< Sets of warpgroups, which take different blocks of each step.
   int splits = 1;    ///< CTAs in the cluster that shares the tile.
+  int least_columns = kLeastDecodeColumns;
 
   // The rest changes no result.
-  bool quantizes = false;  ///< The kernel reads 16-bit tokens and keeps their codes resident.
+  /// The math warps quantize 16-bit tokens for block FP8, and keep all their codes.
+  bool quantizes = false;
   int weight_steps = 0;  ///< The depth of the weight ring, which has a stage per step and K group.
-  int token_steps = 0;   ///< The depth of the token ring, which has a stage per step.
+  int token_steps = 0;   ///< Likewise. For block FP8, the token ring has a stage per step.
   /// Steps of weights in flight. Requests beyond what keeps DRAM busy only queue up, in front of
   /// the latency-bound accesses of this kernel and of the previous one.
   int window_steps = 0;
   Prefetch prefetch;
   /// Overlapping kernels spread evenly over the SMs only if each takes a slot on every one. So CTAs
-  /// ask for a slot's worth of shared memory, and idle clusters pad the grid.
+  /// ask for a slot's worth of shared memory, and spare clusters pad the grid.
   int shared_bytes = 0;
   int clusters = 0;
+  /// The padding repeats the first tiles, to the same bits. Where CTAs share SMs, one that left at
+  /// once would let the next kernel put two of its own there.
+  bool repeats = false;
 
-  [[nodiscard]] constexpr int channel_groups() const { return ceil_div(channels, kMmaRows); }
-  [[nodiscard]] constexpr int warpgroups() const { return channel_groups() * k_groups; }
+  [[nodiscard]] constexpr int row_groups() const {
+    return ceil_div(stacked_blocks * channels, kMmaRows);
+  }
+  [[nodiscard]] constexpr int warpgroups() const { return row_groups() * k_groups; }
   [[nodiscard]] constexpr int blocks_per_step() const { return stacked_blocks * k_groups; }
+  [[nodiscard]] constexpr int step_weight_bytes() const {
+    return blocks_per_step() * channels * format.channel_bytes;
+  }
+  [[nodiscard]] constexpr int step_token_bytes() const {
+    return blocks_per_step() * tokens * format.token_parts() * kBlock;
+  }
   /// Weight scales kept per block: a power of two that covers any alignment of the tile.
   [[nodiscard]] constexpr int weight_scale_rows() const { return channels > kBlock ? 4 : 2; }
-  [[nodiscard]] constexpr DecodeVariant variant() const {
-    return {std::max(stacked_blocks * tokens, 8), quantizes};
+  [[nodiscard]] constexpr int columns() const {
+    int blocks = 1;
+    for (int row = 0; row < stacked_blocks * channels; row += kMmaRows) {
+      const int end = std::min(ceil_div(row + kMmaRows, channels), stacked_blocks);
+      blocks = std::max(blocks, end - row / channels);
+    }
+    return std::max(static_cast<int>(std::bit_ceil<unsigned>(blocks * tokens)), least_columns);
   }
   [[nodiscard]] constexpr int threads() const {
     return warpgroups() * kWarpgroupSize + (k_groups + (quantizes ? 0 : 1)) * kWarpSize;
+  }
+  /// Whether an SM has the registers for two CTAs.
+  [[nodiscard]] constexpr bool fits_twice() const {
+    return ceil_div(2 * threads(), kWarpgroupSize) * kWarpgroupSize *
+               format.decode_registers(columns()) <=
+           kRegistersPerSm;
   }
   /// The most that one CTA takes.
   [[nodiscard]] constexpr int steps(int k_blocks) const {
@@ -121,6 +167,8 @@ inline constexpr int kPatchBytes = 8 * 8 * 4;
 struct DecodeLayout {
   RingLayout weights;
   /// Resident codes are not a ring, but 8 planes of 16-byte rows: one for each chunk of a block.
+  /// 16-bit tokens have a stage right behind each of weights, so that one position serves both
+  /// rings.
   RingLayout tokens;
   int plane_bytes = 0;
   int weight_scales = 0;
@@ -138,34 +186,56 @@ struct DecodeLayout {
         slice_bytes(tiling.channels / 8 * strip_bytes),
         inboxes(tiling.blocks_per_step() * slice_bytes) {
     const int strips = tiling.channels / 8;
-    const int blocks = tiling.steps(k_blocks) * tiling.blocks_per_step();
-    const int step_token_rows = tiling.blocks_per_step() * tiling.tokens;
-    // wgmma reads at least 8 token rows. An odd count spreads a group's stores over all banks.
-    const int token_rows = (blocks * tiling.tokens + 7) | 1;
     SharedArena arena;
     weights.stages = tiling.weight_steps * tiling.k_groups;
+    const int mma_reach = tiling.format.in_registers()
+                              ? take_joint_stages(tiling, arena)
+                              : take_block_fp8_stages(tiling, k_blocks, arena);
+    arena.grow_to(inboxes + ceil_div(strips, tiling.splits) * (tiling.splits - 1) * strip_bytes);
+
+    weights.controls = arena.take(weights.stages * weights.control_bytes);
+    tokens.controls = tiling.format.in_registers() ? weights.controls + kStageBarrierBytes
+                                                   : arena.take(tokens.stages * kStageBarrierBytes);
+    inbox_barriers = arena.take(8 * strips);
+    arena.grow_to(mma_reach);
+    bytes = arena.size();
+  }
+
+ private:
+  // Both return how far wgmma reads. Its results from past the last stage are dropped.
+
+  constexpr int take_block_fp8_stages(const DecodeTiling& tiling, int k_blocks,
+                                      SharedArena& arena) {
+    const int blocks = tiling.steps(k_blocks) * tiling.blocks_per_step();
+    // wgmma reads at least 8 token rows. An odd count spreads a group's stores over all banks.
+    const int token_rows = (blocks * tiling.tokens + 7) | 1;
     weights.code_bytes = tiling.stacked_blocks * tiling.channels * kBlock;
     weights.codes = arena.take_swizzled(weights.stages * weights.code_bytes);
-    // wgmma reads 64 weight rows, also past the last stage; those results are dropped.
     const int mma_reach = arena.size() + (kMmaRows - 8) * kBlock;
     if (tiling.quantizes) {
       plane_bytes = token_rows * 16;
-      tokens.code_bytes = step_token_rows * 16;
+      tokens.code_bytes = tiling.step_token_bytes() / 8;
       tokens.codes = arena.take(8 * plane_bytes);
     } else {
       tokens.stages = tiling.token_steps;
-      tokens.code_bytes = step_token_rows * kBlock;
+      tokens.code_bytes = tiling.step_token_bytes();
       tokens.codes = arena.take_swizzled(tokens.stages * tokens.code_bytes);
     }
     weight_scales = arena.take(blocks * tiling.weight_scale_rows() * 4);
     token_scales = arena.take(token_rows * 4);
-    arena.grow_to(inboxes + ceil_div(strips, tiling.splits) * (tiling.splits - 1) * strip_bytes);
+    return mma_reach;
+  }
 
-    weights.controls = arena.take(weights.stages * kStageBarrierBytes);
-    tokens.controls = arena.take(tokens.stages * kStageBarrierBytes);
-    inbox_barriers = arena.take(8 * strips);
-    arena.grow_to(mma_reach);
-    bytes = arena.size();
+  /// TMA and wgmma both swizzle by the address, so tokens may start at any row of the pattern.
+  constexpr int take_joint_stages(const DecodeTiling& tiling, SharedArena& arena) {
+    const int weight_bytes = round_up(tiling.step_weight_bytes() / tiling.k_groups, kBlock);
+    weights.code_bytes = round_up(weight_bytes + tiling.step_token_bytes() / tiling.k_groups,
+                                  tiling.format.kind == WeightKind::kAwq ? kSwizzleBytes : kBlock);
+    weights.control_bytes = 2 * kStageBarrierBytes;
+    weights.codes = arena.take_swizzled(weights.stages * weights.code_bytes);
+    tokens = weights;
+    tokens.codes += weight_bytes;
+    return arena.size() + tiling.columns() * kBlock;
   }
 };
 
@@ -267,6 +337,59 @@ struct PrefillTiling {
 
   [[nodiscard]] constexpr PrefillTile tile() const { return kPrefillTiles[variant]; }
   [[nodiscard]] constexpr int cluster_size() const { return paired ? 2 : splits; }
+};
+
+// -------------------------------------------------------------------- prefill of packed weights
+
+/// A compiled tile. Each 64 channels take a warpgroup.
+struct PackedPrefillTile {
+  int tokens = 0;
+  int channels = 0;
+
+  [[nodiscard]] constexpr int math_warps() const { return channels / kWarpRows; }
+  [[nodiscard]] constexpr int threads() const { return math_warps() * kWarpSize + kWarpgroupSize; }
+};
+
+inline constexpr std::array<PackedPrefillTile, 7> kPackedPrefillTiles{
+    {{64, 128}, {64, 192}, {96, 128}, {128, 128}, {192, 128}, {256, 128}, {128, 192}}};
+
+struct PackedPrefillLayout {
+  RingLayout tokens;   ///< A stage for each part of a block.
+  RingLayout weights;  ///< A stage for each block.
+  int staging = 0;     ///< A part for each math warp.
+  int bytes = 0;
+
+  /// The rings get as much of `limit` bytes as they can use, and reach about equally far along K.
+  constexpr PackedPrefillLayout(PackedPrefillTile tile, OperandFormat format, int limit) {
+    constexpr int kControlBytes = 1024;
+    const int staging_bytes = tile.tokens * tile.channels * 2;
+    const int ring_bytes = limit - staging_bytes - kControlBytes;
+    tokens.code_bytes = tile.tokens * kBlock;
+    weights.code_bytes = tile.channels * format.channel_bytes;
+    const int blocks = ring_bytes / (2 * tokens.code_bytes + weights.code_bytes);
+    tokens.stages = (ring_bytes - std::max(blocks, 2) * weights.code_bytes) / tokens.code_bytes;
+    weights.stages = (ring_bytes - tokens.stages * tokens.code_bytes) / weights.code_bytes;
+
+    SharedArena arena;
+    tokens.codes = arena.take_swizzled(tokens.stages * tokens.code_bytes);
+    staging = arena.take_swizzled(staging_bytes);
+    weights.codes = arena.take(weights.stages * weights.code_bytes);
+    tokens.controls = arena.take(tokens.stages * kStageBarrierBytes);
+    weights.controls = arena.take(weights.stages * kStageBarrierBytes);
+    bytes = arena.size();
+  }
+};
+
+/// Persistent clusters take tiles in turn.
+struct PackedPrefillTiling {
+  int variant = 0;  ///< An index into kPackedPrefillTiles.
+  /// Two CTAs take tiles of different channels, and each multicasts half of the tokens.
+  bool paired = false;
+  int clusters = 0;
+  int band = 1;  ///< Token tiles that are walked together to stay in L2.
+
+  [[nodiscard]] constexpr PackedPrefillTile tile() const { return kPackedPrefillTiles[variant]; }
+  [[nodiscard]] constexpr int cluster_size() const { return paired ? 2 : 1; }
 };
 
 }  // namespace quantern

@@ -16,7 +16,7 @@ namespace quantern {
 template <int kExponentBits, int kMantissaBits, bool kHasInfinity>
 class NarrowFloat {
  public:
-  static float decode(uint32_t code) {
+  QUANTERN_HOST_DEVICE static float decode(uint32_t code) {
     const uint32_t magnitude = code & kNan;
     float value = std::bit_cast<float>(magnitude << kDroppedBits) * kRebias;
     if (magnitude > kLargest) value = std::numeric_limits<float>::quiet_NaN();
@@ -25,7 +25,7 @@ class NarrowFloat {
   }
 
   /// Rounds to nearest, ties to even.
-  static uint32_t encode(float value) {
+  QUANTERN_HOST_DEVICE static uint32_t encode(float value) {
     if (std::isnan(value)) return kNan;
     const uint32_t bits = magnitude_bits(value);
     const int exponent = static_cast<int>(bits >> 23U);
@@ -36,7 +36,7 @@ class NarrowFloat {
     const uint32_t rounded = (significand + (1U << (dropped - 1)) - 1 + odd) >> dropped;
     // The significand's leading one, and any carry out of rounding, add to the exponent field.
     const uint32_t code = rounded + (std::max(above_subnormal, 0) << kMantissaBits);
-    return std::min(code, kLargest) | (std::signbit(value) ? kSign : 0);
+    return (code < kLargest ? code : kLargest) | (std::signbit(value) ? kSign : 0);
   }
 
  private:
@@ -53,17 +53,17 @@ using Float16 = NarrowFloat<5, 10, true>;
 using Float8E4M3 = NarrowFloat<4, 3, false>;
 
 /// Element `index` of FP32, BF16 or FP16 data.
-inline float read_float(const void* data, DType dtype, int64_t index) {
+QUANTERN_HOST_DEVICE float read_float(const void* data, DType dtype, int64_t index) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
   const uint16_t code = static_cast<const uint16_t*>(data)[index];
   return dtype == DType::kFloat16 ? Float16::decode(code) : BFloat16::decode(code);
 }
 
-inline uint16_t encode_16bit(float value, DType dtype) {
+QUANTERN_HOST_DEVICE uint16_t encode_16bit(float value, DType dtype) {
   return dtype == DType::kFloat16 ? Float16::encode(value) : BFloat16::encode(value);
 }
 
-inline void write_float(void* data, DType dtype, int64_t index, float value) {
+QUANTERN_HOST_DEVICE void write_float(void* data, DType dtype, int64_t index, float value) {
   if (dtype == DType::kFloat32) {
     static_cast<float*>(data)[index] = value;
   } else {
@@ -71,7 +71,7 @@ inline void write_float(void* data, DType dtype, int64_t index, float value) {
   }
 }
 
-inline float round_to(DType dtype, float value) {
+QUANTERN_HOST_DEVICE float round_to(DType dtype, float value) {
   if (dtype == DType::kFloat32) return value;
   const uint16_t code = encode_16bit(value, dtype);
   return read_float(&code, dtype, 0);

@@ -4,14 +4,14 @@
 
 #include "gemm/backends.h"
 #include "gemm/plan.h"
+#include "ops/gemm_call.h"
 #include "rowwise/dispatch.h"
-#include "runtime/checks.h"
 
 namespace quantern {
 namespace {
 
 /// What a call does before its GEMM, to leave codes in the workspace.
-enum class Preparation { kNone, kPack, kQuantize };
+enum class Preparation { kNone, kGather, kQuantize };
 
 /// A call whose arguments have passed every check.
 struct Job {
@@ -66,26 +66,9 @@ Status check_weight(const BlockFp8Weight& weight, GemmProblem& problem) {
 Status check_operands(const Argument& input, const BlockFp8Weight& weight, const TensorView& out,
                       GemmProblem& problem) {
   QUANTERN_TRY(check_weight(weight, problem));
-  QUANTERN_TRY(input.check_rows_like(*input.tensor, problem.weights.width));
+  QUANTERN_TRY(check_product(input, problem.weights.count, problem.weights.width, weight.bias, out,
+                             problem.out));
   problem.tokens = rows_of(*input.tensor);
-
-  const Argument output{"out", &out};
-  QUANTERN_TRY(output.check({DType::kBFloat16, DType::kFloat16}));
-  QUANTERN_TRY(output.check_rows_like(*input.tensor, problem.weights.count));
-  const Rows rows = rows_of(out);
-  QUANTERN_TRY(output.check_layout(rows.evenly_spaced() && rows.column_stride == 1,
-                                   "rows must be dense and evenly spaced"));
-  problem.out = {.values = rows.matrix<uint16_t>(),
-                 .dtype = out.dtype,
-                 .tokens = rows.count,
-                 .channels = rows.width,
-                 .vectorizable = rows.vectorizable()};
-  if (weight.bias) {
-    const Argument bias{"bias", &*weight.bias};
-    QUANTERN_TRY(bias.check({out.dtype}));
-    QUANTERN_TRY(bias.check_shape({rows.width}));
-    problem.out.bias = rows_of(*weight.bias).matrix<const uint16_t>();
-  }
   return {};
 }
 
@@ -116,7 +99,7 @@ Status place_and_plan(const Call& call, const Argument& input, const Argument& i
     if (!quantizes(job.plan)) job.preparation = Preparation::kQuantize;
   } else if (device.is_cuda() &&
              !(problem.tokens.evenly_spaced() && problem.tokens.vectorizable())) {
-    job.preparation = Preparation::kPack;
+    job.preparation = Preparation::kGather;
   }
   return {};
 }
@@ -143,18 +126,6 @@ Status prepare(const BlockFp8Linear& call, Job& job) {
   return place_and_plan(call, x, {"a_scale"}, job);
 }
 
-Status check_workspace(const Job& job, const TensorView& out, const Workspace& workspace) {
-  const int64_t needed = job.workspace_bytes();
-  const auto address = reinterpret_cast<uintptr_t>(workspace.data);
-  if (workspace.bytes < needed || address == 0 || address % 16 != 0) {
-    return invalid_argument("workspace has ", workspace.bytes, " bytes at address ", workspace.data,
-                            ", expected ", needed, " bytes aligned to 16");
-  }
-  const TensorView used = contiguous_view(workspace.data, DType::kUInt8, {needed});
-  QUANTERN_TRY(check_apart({"workspace", &used}, job.inputs));
-  return check_apart({"workspace", &used}, std::array{Argument{"out", &out}});
-}
-
 /// Fills the workspace, and points the problem at it.
 Status run_preparation(Job& job, uint8_t* workspace, const Launch& launch) {
   GemmProblem& problem = job.problem;
@@ -162,8 +133,8 @@ Status run_preparation(Job& job, uint8_t* workspace, const Launch& launch) {
   problem.tokens =
       rows_of(contiguous_view(workspace, DType::kFloat8E4M3, {input.count, input.width}));
   if constexpr (kBuiltWithCuda) {
-    if (job.preparation == Preparation::kPack) {
-      return launch_pack_rows(input, workspace, job.device, launch);
+    if (job.preparation == Preparation::kGather) {
+      return launch_gather_rows(input, nullptr, workspace, job.device, launch);
     }
   }
   TensorView scales = contiguous_view(workspace + job.code_bytes(), DType::kFloat32,
@@ -196,22 +167,16 @@ Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
   Launch launch = call.options.launch;
   if (job.preparation != Preparation::kNone) {
     const Workspace workspace = allocate(job.workspace_bytes());
-    QUANTERN_TRY(check_workspace(job, call.out, workspace));
+    QUANTERN_TRY(check_workspace(workspace, job.workspace_bytes(), job.inputs, call.out));
     const auto [first, second] = overlap_with_preparation(job.plan, launch.overlap);
     launch.overlap = second;
     QUANTERN_TRY(
         run_preparation(job, static_cast<uint8_t*>(workspace.data), {launch.stream, first}));
   }
   if constexpr (kBuiltWithCuda) {
-    if (job.device.is_cuda()) {
-      return std::visit(
-          [&](const auto& tiling) {
-            return launch_block_gemm(job.problem, tiling, job.device, launch);
-          },
-          job.plan);
-    }
+    if (job.device.is_cuda()) return launch_plan(job.problem, job.plan, job.device, launch);
   }
-  block_gemm_on_cpu(job.problem);
+  gemm_on_cpu(job.problem);
   return {};
 }
 

@@ -12,6 +12,45 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+/// Copies to shared memory without a tensor map, and counts the bytes on a barrier.
+__device__ __forceinline__ void bulk_load(uint32_t target, const void* source, int bytes,
+                                          uint32_t barrier, uint64_t cache_hint) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(cache_hint)
+      : "memory");
+}
+
+/// For inner loops: a pointer made by shared_at costs an addition that this folds into the load.
+template <class T>
+__device__ __forceinline__ T load_shared(uint32_t address) {
+  T value;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("ld.shared.b16 %0, [%1];" : "=h"(value) : "r"(address) : "memory");
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "r"(address)
+                 : "memory");
+  }
+  return value;
+}
+
+/// (word & mask) ^ flips. Given two constants, the compiler would spend an instruction on each.
+__device__ __forceinline__ uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flips));
+  return word;
+}
+
+/// __byte_perm, without the mask that it puts on a selector which is not a constant.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 /// Brings the 256 bytes around a word into L2, by loading it. Unlike a prefetch, this can mark them
 /// evict-first. The word must go to `consume`.
 __device__ __forceinline__ uint32_t touch_256_bytes(const void* address, uint64_t cache_hint) {

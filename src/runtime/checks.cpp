@@ -20,12 +20,6 @@ std::string text(Extents extents) {
   return "[" + list + "]";
 }
 
-std::string text(DType dtype) {
-  constexpr std::array kNames{"float32", "bfloat16", "float16", "float8_e4m3fn",
-                              "uint8",   "int8",     "int32"};
-  return kNames[static_cast<int>(dtype)];
-}
-
 std::string text(Device device) {
   return device.is_cuda() ? "cuda:" + std::to_string(device.cuda_index) : "cpu";
 }
@@ -79,6 +73,12 @@ bool may_overlap(const TensorView& first, const TensorView& second) {
 
 }  // namespace
 
+std::string name_of(DType dtype) {
+  constexpr std::array kNames{"float32", "bfloat16", "float16", "float8_e4m3fn",
+                              "uint8",   "int8",     "int32"};
+  return kNames[static_cast<int>(dtype)];
+}
+
 Status check_extents(const char* name, const TensorView& view) {
   if (view.rank < 1 || view.rank > kMaxRank) {
     return invalid_argument(name, " has ", view.rank, " dimensions, expected 1 to ", kMaxRank);
@@ -99,8 +99,8 @@ Status check_extents(const char* name, const TensorView& view) {
 Status Argument::check(std::initializer_list<DType> dtypes) const {
   if (std::ranges::count(dtypes, tensor->dtype) == 0) {
     std::string expected;
-    for (const DType dtype : dtypes) expected += (expected.empty() ? "" : " or ") + text(dtype);
-    return invalid_argument(name, " has dtype ", text(tensor->dtype), ", expected ", expected);
+    for (const DType dtype : dtypes) expected += (expected.empty() ? "" : " or ") + name_of(dtype);
+    return invalid_argument(name, " has dtype ", name_of(tensor->dtype), ", expected ", expected);
   }
   QUANTERN_TRY(check_extents(name, *tensor));
   QUANTERN_TRY(
@@ -108,7 +108,7 @@ Status Argument::check(std::initializer_list<DType> dtypes) const {
   const auto address = reinterpret_cast<uintptr_t>(tensor->data);
   if (!is_empty(*tensor) && (address == 0 || address % size_in_bytes(tensor->dtype) != 0)) {
     return invalid_argument(name, " has address ", tensor->data, ", expected a pointer to ",
-                            text(tensor->dtype));
+                            name_of(tensor->dtype));
   }
   return {};
 }

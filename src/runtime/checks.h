@@ -29,6 +29,9 @@ Status invalid_argument(const Parts&... parts) {
   return failure(StatusCode::kInvalidArgument, parts...);
 }
 
+/// As torch spells it.
+std::string name_of(DType dtype);
+
 /// A tensor with the name that users know it by. An absent optional one has no tensor.
 struct Argument {
   const char* name = "";

@@ -12,7 +12,7 @@ namespace quantern {
 // one copy moves several boxes; that needs rows of whole boxes. The others have (column, row,
 // nothing), which takes a copy for each box but masks partial ones.
 
-/// How a GEMM operand of 8-bit rows is cut into boxes. They arrive in shared memory as
+/// How a GEMM operand is cut into boxes of 128 bytes. They arrive in shared memory as
 /// [block][row][128], swizzled.
 struct OperandBoxes {
   int rows;  ///< Of the whole operand.
@@ -22,6 +22,7 @@ struct OperandBoxes {
   /// missing row with zeros, several times what it takes to load one.
   int edge_row;
   int k_offset;
+  int block_bytes;  ///< Of a row. A box takes one part of these.
   bool folded;
 };
 
@@ -49,6 +50,14 @@ OperandBoxes operand_boxes(const Rows& rows, int box_rows, int lead, int blocks,
 
 /// Requires evenly spaced, vectorizable rows.
 Status encode_operand_maps(const Rows& rows, const OperandBoxes& boxes, OperandMaps& maps);
+
+/// For boxes of `box_rows` x `box_bytes`. They are swizzled if `swizzles`, where box_bytes is 32,
+/// 64 or 128. Requires evenly spaced, vectorizable rows.
+Status encode_plain_map(const Rows& rows, int box_rows, int box_bytes, bool swizzles,
+                        CUtensorMap& map);
+
+/// For the whole K blocks of 16-bit rows, which arrive as [part][block][row][128 bytes], swizzled.
+Status encode_parted_map(const Rows& rows, int box_rows, int blocks, CUtensorMap& map);
 
 Status encode_output_map(Matrix<uint16_t> values, int rows, int columns, Boxes boxes,
                          OutputMap& output);

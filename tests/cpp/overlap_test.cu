@@ -1,7 +1,10 @@
 // With default options, a call is safe between kernels that misuse programmatic dependent launch.
 #include "numerics/common.h"
 #include "quantern/block_fp8.h"
+#include "quantern/row_op.h"
+#include "quantern/weight_only.h"
 #include "race_fixture.cuh"
+#include "runtime/checks.h"
 
 namespace quantern {
 namespace {
@@ -18,30 +21,68 @@ class LaunchRace : public RaceTest {
     GpuMatrix<float> a_scales{tokens, kFeatures / kBlock, 0.01F, 0.003F};
     GpuMatrix<__nv_fp8_e4m3> weight{kChannels, kFeatures, 0, 100};
     GpuMatrix<float> weight_scales{kChannels / kBlock, kFeatures / kBlock, 0.01F, 0.003F};
+    /// Its scales are then finite.
+    GpuMatrix<__nv_bfloat16> packed{kChannels * kFeatures / kBlock * 67 / 16, 8, 0, 1};
+    GpuMatrix<int32_t> order{1, kFeatures, kFeatures / 2, kFeatures / 4};
+    GpuMatrix<int32_t> qweight{kFeatures, kChannels / 8, 0, 1e8F};
+    GpuMatrix<int32_t> qzeros{kFeatures / kBlock, kChannels / 8, 0, 1e8F};
+    GpuMatrix<__nv_bfloat16> awq_scales{kFeatures / kBlock, kChannels, 0.01F, 0.003F};
+    GpuMatrix<__nv_bfloat16> normed{tokens, kFeatures, 0, 1};
     GpuMatrix<__nv_bfloat16> out{tokens, kChannels, 0, 1};
     GpuMatrix<__nv_bfloat16> out_copy{tokens, kChannels, 0, 1};
     GpuMatrix<float> scratch{std::max(tokens, kChannels), kFeatures / 2, 0, 1};
   };
 
-  void call(const Layer& layer, bool linear, const GpuMatrix<float>& workspace) const {
+  enum class Op { kLinear, kGemm, kWeightOnly, kActOrder, kAwq, kChain };
+
+  Status call(const Layer& layer, Op op, Workspace scratch) const {
+    const TensorView x = layer.x.view();
+    const TensorView out = layer.out.view();
     const BlockFp8Weight weight{layer.weight.view(), layer.weight_scales.view()};
+    PackedWeight packed{{WeightCode::kInt4, kChannels, kFeatures, kBlock, DType::kBFloat16, true},
+                        contiguous_view(layer.packed.data(), DType::kUInt8,
+                                        {int64_t(layer.packed.bytes() / 16), 16}, kGpu)};
     const GemmOptions options{.launch = {stream_}};
-    const Workspace scratch{workspace.data(), int64_t(workspace.bytes())};
-    const Status status =
-        linear
-            ? run(BlockFp8Linear{layer.x.view(), weight, layer.out.view(), false, options}, scratch)
-            : run(BlockFp8Gemm{layer.a.view(), layer.a_scales.view(), weight, layer.out.view(),
-                               options});
-    ASSERT_TRUE(status.ok()) << status.message();
+    switch (op) {
+      case Op::kLinear:
+        return run(BlockFp8Linear{x, weight, out, false, options}, scratch);
+      case Op::kGemm:
+        return run(BlockFp8Gemm{layer.a.view(), layer.a_scales.view(), weight, out, options});
+      case Op::kActOrder:
+        packed.order = contiguous_view(layer.order.data(), DType::kInt32, {kFeatures}, kGpu);
+        [[fallthrough]];
+      case Op::kWeightOnly:
+        return run(WeightOnlyLinear{x, packed, {}, out, options}, scratch);
+      case Op::kAwq:
+        return run(AwqLinear{x,
+                             layer.qweight.view(),
+                             layer.awq_scales.view(),
+                             layer.qzeros.view(),
+                             kBlock,
+                             {},
+                             out,
+                             options},
+                   scratch);
+      default:
+        // As torch.ops.quantern.chain runs its steps. The last one loads its weights early.
+        const auto step = [&](int index) { return Launch{stream_, Overlap{}.step(index, 3)}; };
+        const TensorView normed = layer.normed.view();
+        QUANTERN_TRY(run(WeightOnlyLinear{x, packed, {}, out, {false, step(0)}}));
+        QUANTERN_TRY(run(RowOp{x, RmsNorm{}, normed, {}, step(1)}));
+        return run(BlockFp8Linear{normed, weight, out, false, {false, step(2)}}, scratch);
+    }
   }
 
-  /// Runs `race(layer, call, expected)` for the linear and for the GEMM.
+  /// Runs `race(layer, call, expected)` for each op.
   template <class Race>
   void for_each_op(Race race) const {
     const Layer layer{GetParam()};
-    const GpuMatrix<float> workspace(GetParam(), kFeatures, 0, 1);
-    for (const bool linear : {true, false}) {
-      const auto launch = [&] { call(layer, linear, workspace); };
+    const GpuMatrix<float> workspace(std::max(GetParam(), kChannels), kFeatures, 0, 1);
+    for (const Op op :
+         {Op::kLinear, Op::kGemm, Op::kWeightOnly, Op::kActOrder, Op::kAwq, Op::kChain}) {
+      const auto launch = [&] {
+        ASSERT_EQ(call(layer, op, {workspace.data(), int64_t(workspace.bytes())}).message(), "");
+      };
       launch();
       race(layer, launch, layer.out.download());
     }
@@ -61,6 +102,11 @@ TEST_P(LaunchRace, WaitsForEveryOperand) {
     check(layer.a_scales);
     check(layer.weight);
     check(layer.weight_scales);
+    check(layer.packed);
+    check(layer.order);
+    check(layer.qweight);
+    check(layer.qzeros);
+    check(layer.awq_scales);
   });
 }
 

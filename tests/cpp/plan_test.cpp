@@ -17,6 +17,13 @@ constexpr DeviceFacts kH100{90, 132, 232448, 3352320, {0, 132, 66, 39, 30, 22, 1
 constexpr DeviceFacts kFewerSms{90, 114, 232448, 2039040, {0, 114, 57, 35, 26, 19, 16, 13, 12}};
 constexpr DeviceFacts kSmallPartition{90, 6, 232448, 419040, {0, 6, 3, 2, 1, 1, 1, 0, 0}};
 constexpr int kRegistersPerScheduler = 16384;
+/// The smallest and the largest records of each kind.
+constexpr std::array<OperandFormat, 6> kWeightOnlyFormats{{{WeightKind::kPacked, 67},
+                                                           {WeightKind::kPacked, 84},
+                                                           {WeightKind::kPacked, 128},
+                                                           {WeightKind::kPacked, 148},
+                                                           {WeightKind::kAwq, 71},
+                                                           {WeightKind::kAwq, 80}}};
 
 /// Extents are log-uniform, so small and ragged ones are as common as large ones.
 std::vector<GemmShape> random_shapes(int count) {
@@ -24,9 +31,21 @@ std::vector<GemmShape> random_shapes(int count) {
   const auto up_to = [&](int bits) {
     return static_cast<int>(std::exp2(std::uniform_real_distribution<>(0, bits)(random)));
   };
-  std::vector<GemmShape> shapes{{1, 1, 1}, {1, 1 << 24, 1}, {3, 64, 1 << 17}, {1 << 22, 8, 2}};
+  std::vector<GemmShape> shapes{{1, 1, 1},
+                                {1, 1 << 24, 1},
+                                {3, 64, 1 << 17},
+                                {1 << 22, 8, 2},
+                                {1, 1 << 24, 1, 0, kWeightOnlyFormats[0]},
+                                {3, 64, 1 << 17, 0, kWeightOnlyFormats[3]},
+                                {kMaxAwqTokens, kMaxAwqChannels, 1, 0, kWeightOnlyFormats[5]}};
   while (std::ssize(shapes) < count) {
-    shapes.push_back({up_to(13), up_to(16), up_to(9), up_to(7) - 1});
+    GemmShape shape{up_to(13), up_to(16), up_to(9), up_to(7) - 1};
+    if (random() % 2 == 0) {
+      shape.n_offset = 0;
+      shape.format = kWeightOnlyFormats[random() % kWeightOnlyFormats.size()];
+      if (shape.format.kind == WeightKind::kAwq && shape.tokens > kMaxAwqTokens) continue;
+    }
+    shapes.push_back(shape);
   }
   return shapes;
 }
@@ -58,11 +77,11 @@ void check_coverage(const std::vector<TileOrigin>& origins, const GemmShape& sha
 
 void check_decode_resources(const DecodeTiling& tiling, int k_blocks, const DeviceFacts& device) {
   const int least_depth = std::min(tiling.steps(k_blocks), 2);
-  ASSERT_EQ(std::ranges::count(kDecodeVariants, tiling.variant()), 1);
+  ASSERT_LE(tiling.columns(), tiling.format.max_decode_columns());
   ASSERT_LE(DecodeLayout(tiling, k_blocks).bytes, tiling.shared_bytes);
   ASSERT_LE(tiling.shared_bytes, device.shared_bytes_per_cta);
   ASSERT_LE(ceil_div(tiling.threads(), kWarpgroupSize) * kWarpSize *
-                decode_registers(tiling.variant().columns),
+                tiling.format.decode_registers(tiling.columns()),
             kRegistersPerScheduler);
   ASSERT_GE(tiling.weight_steps, least_depth);
   ASSERT_GE(tiling.token_steps, least_depth);
@@ -73,14 +92,22 @@ void check_decode_resources(const DecodeTiling& tiling, int k_blocks, const Devi
 void check(const DecodeTiling& tiling, const PlanRequest& request, const DeviceFacts& device) {
   const GemmShape& shape = request.shape;
   check_decode_resources(tiling, shape.k_blocks, device);
-  ASSERT_TRUE(tiling.stacked_blocks == 1 || tiling.stacked_blocks * tiling.channels <= kMmaRows);
-  ASSERT_TRUE(tiling.tokens >= 8 || tiling.stacked_blocks * tiling.tokens <= 8);
-  ASSERT_TRUE(tiling.quantizes ? request.may_quantize : tiling.stacked_blocks * tiling.tokens >= 8);
+  ASSERT_EQ(tiling.channels % shape.format.channel_step(), 0);
+  if (shape.format.in_registers()) {
+    ASSERT_TRUE(tiling.tokens % 2 == 0 || tiling.tokens == 1);
+    ASSERT_FALSE(tiling.quantizes);
+  } else {
+    ASSERT_TRUE(tiling.stacked_blocks == 1 || tiling.stacked_blocks * tiling.channels <= kMmaRows);
+    ASSERT_TRUE(tiling.tokens >= 8 || tiling.stacked_blocks * tiling.tokens <= 8);
+    ASSERT_TRUE(tiling.quantizes ? request.may_quantize
+                                 : tiling.stacked_blocks * tiling.tokens >= 8);
+  }
   ASSERT_GT(device.resident_clusters[tiling.splits], 0);
   check_k_split(ceil_div(shape.k_blocks, tiling.blocks_per_step()), tiling.splits, 1);
 
   const DecodeSchedule schedule(tiling, shape.tokens, shape.channels);
   ASSERT_TRUE(schedule.tiles() <= tiling.clusters && tiling.clusters <= 65535);
+  ASSERT_TRUE(!tiling.repeats || tiling.clusters <= 2 * schedule.tiles());
   std::vector<TileOrigin> origins(schedule.tiles());
   for (int tile = 0; tile < schedule.tiles(); ++tile) origins[tile] = schedule.origin(tile);
   check_coverage(origins, shape, tiling.tokens, tiling.channels, 0);
@@ -108,11 +135,31 @@ void check(const PrefillTiling& tiling, const PlanRequest& request, const Device
   check_coverage(origins, shape, tile.tokens, tile.channels, schedule.lead());
 }
 
+void check(const PackedPrefillTiling& tiling, const PlanRequest& request,
+           const DeviceFacts& device) {
+  const GemmShape& shape = request.shape;
+  const PackedPrefillTile tile = tiling.tile();
+  const PackedPrefillLayout layout(tile, shape.format, device.shared_bytes_per_cta);
+  const PrefillSchedule schedule(tiling, shape.tokens, shape.channels);
+  ASSERT_EQ(shape.format.kind, WeightKind::kPacked);
+  ASSERT_LE(layout.bytes, device.shared_bytes_per_cta);
+  ASSERT_TRUE(layout.weights.stages >= 2 && layout.tokens.stages >= 3);
+  ASSERT_TRUE(tiling.clusters >= 1 && tiling.clusters <= schedule.tiles());
+
+  std::vector<TileOrigin> origins;
+  for (int index = 0; index < schedule.tiles() * tiling.cluster_size(); ++index) {
+    const TileOrigin origin = schedule.origin(index % schedule.tiles(), index / schedule.tiles());
+    if (origin.channel < shape.channels) origins.push_back(origin);
+  }
+  check_coverage(origins, shape, tile.tokens, tile.channels, 0);
+}
+
 /// What decides the order of an output's sum: stacked blocks, K groups and splits.
 std::tuple<int, int, int> sum_order(const GemmPlan& plan) {
   if (const auto* decode = std::get_if<DecodeTiling>(&plan)) {
     return {decode->stacked_blocks, decode->k_groups, decode->splits};
   }
+  if (std::holds_alternative<PackedPrefillTiling>(plan)) return {1, 1, 1};
   const auto& prefill = std::get<PrefillTiling>(plan);
   return {1, prefill.tile().k_groups(), prefill.splits};
 }
@@ -141,23 +188,32 @@ TEST(Plan, OverlapAndFusionKeepTheOrderOfSums) {
 
 TEST(Plan, BatchInvariantSumsBlocksInSequence) {
   for (const GemmShape& shape : random_shapes(5000)) {
-    ASSERT_EQ(sum_order(plan_gemm({shape, true, true, {}}, kH100)), std::tuple(1, 1, 1));
+    const GemmPlan plan = plan_gemm({shape, true, true, {}}, kH100);
+    ASSERT_EQ(sum_order(plan), std::tuple(1, 1, 1));
+    const auto* decode = std::get_if<DecodeTiling>(&plan);
+    if (decode != nullptr && shape.format.in_registers()) {
+      ASSERT_GT(decode->columns(), kMaxScaledSumColumns);
+    }
   }
 }
 
 TEST(Plan, SelectsEveryCompiledVariant) {
-  std::set<std::pair<int, bool>> decode;
+  std::set<std::tuple<WeightKind, int, bool>> decode;
   std::set<int> prefill;
+  std::set<int> packed_prefill;
   for (const GemmShape& shape : random_shapes(20000)) {
     const GemmPlan plan = plan_gemm({shape, false, shape.channels % 2 == 0, {}}, kH100);
     if (const auto* tiling = std::get_if<DecodeTiling>(&plan)) {
-      decode.emplace(tiling->variant().columns, tiling->quantizes);
+      decode.emplace(shape.format.kind, tiling->columns(), tiling->quantizes);
+    } else if (shape.format.in_registers()) {
+      packed_prefill.insert(std::get<PackedPrefillTiling>(plan).variant);
     } else {
       prefill.insert(std::get<PrefillTiling>(plan).variant);
     }
   }
-  EXPECT_EQ(decode.size(), kDecodeVariants.size());
+  EXPECT_EQ(decode.size(), 2 * 3 + 4 + 4);
   EXPECT_EQ(prefill.size(), kPrefillTiles.size());
+  EXPECT_EQ(packed_prefill.size(), kPackedPrefillTiles.size());
 }
 
 TEST(Overlap, StaysInsideARun) {

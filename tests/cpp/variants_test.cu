@@ -39,7 +39,7 @@ class Operands {
 
   void check(const PrefillTiling& tiling) const {
     out_.poison();
-    const Status status = launch_block_gemm(problem(), tiling, kGpu, {});
+    const Status status = launch_gemm(problem(), tiling, kGpu, {});
     ASSERT_TRUE(status.ok()) << status.message();
     const std::vector<float> out = out_.download();
     for (size_t i = 0; i < out.size(); ++i) {

@@ -72,3 +72,15 @@ def test_row_ops_allocate_only_their_outputs(name):
         op = partial(quantern.rms_norm, residual=residual)
     assert peak_bytes(lambda: op(x, quantizer=quantern.PerGroup())) == 64 * (4096 + 4 * 32)
     assert peak_bytes(lambda: quantern.quantize_rows(x, quantern.PerTensor())) == x.numel() + 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 512])
+def test_weight_only_memory_is_the_output(tokens):
+    layout = quantern.Awq()
+    weight = layout.quantize(activations(256, 4096, device="cuda"))
+    tensors = layout.export(weight)
+    x = activations(tokens, 4096 + 64, device="cuda")[:, :4096]
+    assert peak_bytes(lambda: quantern.weight_only_linear(x, weight)) == tokens * 2 * 256
+    assert peak_bytes(lambda: quantern.awq_linear(x, *tensors.values())) == tokens * 2 * 256
+    assert peak_bytes(lambda: layout.pack(tensors)) == weight.data.nbytes

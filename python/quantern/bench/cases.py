@@ -24,15 +24,15 @@ LAYERS = (
 
 Shape = tuple[int, ...]
 
-GEMMS, ROW_OPS, CHAINS = "Block FP8", "Row ops", "Decoder layer"
-_SHAPE_FORMS = {GEMMS: "MxNxK", ROW_OPS: "MxK", CHAINS: "M"}
+GEMMS, WEIGHT_ONLY, ROW_OPS, CHAINS = "Block FP8", "Weight-only", "Row ops", "Decoder layer"
+_SHAPE_FORMS = {GEMMS: "MxNxK", WEIGHT_ONLY: "MxNxK", ROW_OPS: "MxK", CHAINS: "M"}
 
 
 @dataclass(frozen=True)
 class Family:
     """An op, with its standard cases: each token count at each size."""
 
-    topic: str  # Its ops: GEMMS, ROW_OPS or CHAINS.
+    topic: str  # Its ops: GEMMS, WEIGHT_ONLY, ROW_OPS or CHAINS.
     label: str  # Families with the same one are charted together.
     tokens: tuple[int, ...] = (1, 16, 256, 8192)
     sizes: tuple[Shape, ...] = ()
@@ -45,6 +45,15 @@ _HIDDEN = ((4096,), (7168,))
 FAMILIES = {
     "block_linear": Family(GEMMS, "linear", (1, 16, 64), LAYERS),
     "block_gemm": Family(GEMMS, "GEMM", (1, 16, 64, 256, 4096), LAYERS),
+    "w4a16": Family(WEIGHT_ONLY, "4-bit", (1, 16, 64, 256, 4096), LAYERS[:6]),
+    "w8a16": Family(WEIGHT_ONLY, "8-bit", (1, 16, 64, 256, 4096), LAYERS[:6]),
+    **dict.fromkeys(
+        ("w4a16_fp16", "w4a16_fp16_scales", "w4a16_group32", "w4a16_act_order", "awq_direct"),
+        Family(WEIGHT_ONLY, "4-bit"),
+    ),
+    **dict.fromkeys(
+        ("w8a16_group128", "fp8a16_channel", "fp8a16_block"), Family(WEIGHT_ONLY, "8-bit")
+    ),
     "decoder_chain": Family(CHAINS, "Qwen3-8B", (1, 16, 64, 256), ((),)),
     **dict.fromkeys(
         ("quant_group", "quant_token", "quant_int8"), Family(ROW_OPS, "quantize", sizes=_HIDDEN)

@@ -11,7 +11,7 @@ import quantern
 from quantern.bench import in_torch
 from quantern.bench.cases import Case
 from quantern.bench.timing import Contender
-from quantern.nn import Fp8BlockLinear, GatedMlp, NormLinear
+from quantern.nn import Fp8BlockLinear, FusedSequence, GatedMlp, NormLinear
 
 HIDDEN, QKV, INTERMEDIATE = 4096, 6144, 12288
 _LAYERS = 4
@@ -42,8 +42,8 @@ class _Stretch(torch.nn.Module):
 
     def fused(self) -> Callable[..., tuple[Tensor, Tensor]]:
         mlp = GatedMlp(NormLinear(self.mlp_norm, self.gate_up), self.down)
-        next_qkv = NormLinear(self.attention_norm, self.qkv)
-        return lambda qkv, residual: next_qkv(*mlp(self.output(qkv[:, :HIDDEN]), residual))
+        sequence = FusedSequence(self.output, mlp, NormLinear(self.attention_norm, self.qkv))
+        return lambda qkv, residual: sequence(qkv[:, :HIDDEN], residual)
 
 
 class DecoderProblem:

@@ -13,7 +13,12 @@ from quantern.compiler.report import Report, place_of
 
 aten = torch.ops.aten
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
-_STEP_NAMES = {"row_op": "row op", "block_fp8_gemm": "GEMM", "block_fp8_linear": "linear"}
+_STEP_NAMES = {
+    "row_op": "row op",
+    "block_fp8_gemm": "GEMM",
+    "block_fp8_linear": "linear",
+    "weight_only_linear": "linear",
+}
 
 
 class _Run:

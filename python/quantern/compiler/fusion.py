@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from quantern import _flags
-from quantern._chain import GEMM, LINEAR, ROW_OP, STEP_OPS
+from quantern._chain import GEMM, LINEAR, ROW_OP, STEP_OPS, WEIGHT_ONLY
 from quantern._library import ops
 from quantern._outputs import BLOCK
 from quantern.compiler import nodes
@@ -60,7 +60,7 @@ def _free_residual(node: Node) -> None:
 
 def _reshape_afterwards(linear: Node) -> None:
     """Lets a linear read a prologue directly, where only its leading dimensions were regrouped."""
-    if linear.target is not LINEAR or not nodes.is_our_call(linear):
+    if linear.target not in (LINEAR, WEIGHT_ONLY) or not nodes.is_our_call(linear):
         return
     reshaped = linear.all_input_nodes[0]
     if reshaped.target is not _RESHAPE:
@@ -70,7 +70,7 @@ def _reshape_afterwards(linear: Node) -> None:
     if nodes.known_equal(*widths) and isinstance(_prologue_of(source), RowCall):
         channels = nodes.value_of(linear).shape[-1]
         if isinstance(channels, int) and channels > 0:
-            direct = nodes.insert(linear, LINEAR, source, *linear.args[1:])
+            direct = nodes.insert(linear, linear.target, source, *linear.args[1:])
             linear.replace_all_uses_with(
                 nodes.insert(linear, _RESHAPE, direct, [*shape[:-1], channels])
             )
@@ -121,6 +121,8 @@ def _fuse_quantizer(value: Node, report: Report) -> None:
     # Our own prologue is replaced where it stands, since its sum may have earlier readers.
     position = value.all_input_nodes[0] if prologue and value.target is operator.getitem else value
     if isinstance(prologue, RowCall) and not readers:
+        if any(_is_weight_only_reader(user, value) for user in value.users):
+            return _adopt(value, prologue, report) if position is value else None
         prologue = "no quantizer or quantized linear reads it directly"
     for quantizer, group in readers.items():
         if isinstance(prologue, RowCall):
@@ -133,6 +135,17 @@ def _fuse_quantizer(value: Node, report: Report) -> None:
     if isinstance(prologue, str) and value.users and not _is_part_of_a_prologue(value):
         report.missed.append(f"{place_of(value)}: {prologue}")
     return None
+
+
+def _is_weight_only_reader(reader: Node, value: Node) -> bool:
+    return reader.target is WEIGHT_ONLY and nodes.is_our_call(reader) and reader.args[0] is value
+
+
+def _adopt(value: Node, prologue: RowCall, report: Report) -> None:
+    """Makes a prologue that has no quantizer one of our ops, so that it does not end a chain."""
+    name = _NAMES[prologue.flags & _flags.PROLOGUE]
+    report.fused.append(f"{place_of(value)}: {name} as one op, before a weight-only linear")
+    value.replace_all_uses_with(prologue.insert(value)["values"])
 
 
 def _is_part_of_a_prologue(value: Node) -> bool:

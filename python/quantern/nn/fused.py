@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from quantern import _flags
-from quantern._chain import CHAIN, GEMM, LINEAR, ROW_OP, Chain, run_step
+from quantern._chain import CHAIN, GEMM, LINEAR, ROW_OP, WEIGHT_ONLY, Chain, run_step
 from quantern._outputs import BLOCK
-from quantern.nn.linear import Fp8BlockLinear
+from quantern.nn.block_fp8 import Fp8BlockLinear
+from quantern.nn.weight_only import WeightOnlyLinear
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
+
+Linear = Fp8BlockLinear | WeightOnlyLinear
 
 _ACTIVATIONS = {"silu": _flags.SILU_MUL, "gelu": _flags.GELU_MUL, "gelu_tanh": _flags.GELU_TANH_MUL}
 
@@ -30,12 +33,16 @@ def _operands(linear: Fp8BlockLinear) -> tuple[Any, ...]:
 
 
 def _feed(
-    add: _AddStep, prologue: tuple[Any, ...], flags: int, linear: Fp8BlockLinear, dtype: torch.dtype
+    add: _AddStep, prologue: tuple[Any, ...], flags: int, linear: Linear, dtype: torch.dtype
 ) -> tuple[Any, Any]:
-    """Adds a prologue that quantizes for `linear`, and its GEMM. Gives the output, and any sum.
+    """Adds a prologue, any quantizer of `linear`, and its GEMM. Gives the output, and any sum.
 
     `prologue` is x, the residual, the weight and eps.
     """
+    if isinstance(linear, WeightOnlyLinear):
+        results = 1 if prologue[1] is None else 2
+        values, *sums = add(ROW_OP, results, *prologue, None, None, None, 0, 0, 0, flags)
+        return _add_layer(add, linear, values, sums[0] if sums else None, dtype)
     flags += _flags.for_linear(linear.power_of_two_scales)
     results = 2 if prologue[1] is None else 3
     grid = (1, BLOCK, linear.k_offset)
@@ -71,6 +78,8 @@ def _add_layer(
 ) -> tuple[Any, Any]:
     if isinstance(layer, _Fused):
         return layer.add_steps(add, x, residual, dtype)
+    if isinstance(layer, WeightOnlyLinear):
+        return add(WEIGHT_ONLY, 1, x, *layer.operands(), gemm_flags(Overlap.NONE))[0], residual
     flags = gemm_flags(Overlap.NONE, layer.power_of_two_scales)
     return add(LINEAR, 1, x, *_operands(layer), flags)[0], residual
 
@@ -83,7 +92,7 @@ class NormLinear(_Fused):
     def __init__(
         self,
         weight: Tensor,
-        linear: Fp8BlockLinear,
+        linear: Linear,
         eps: float = 1e-6,
         *,
         unit_offset: bool = False,
@@ -93,7 +102,7 @@ class NormLinear(_Fused):
             raise ValueError(
                 f"weight has shape {list(weight.shape)}, expected [{linear.in_features}]"
             )
-        if linear.k_offset:
+        if isinstance(linear, Fp8BlockLinear) and linear.k_offset:
             raise ValueError(
                 f"linear has k_offset {linear.k_offset}, expected whole rows for a norm"
             )
@@ -117,8 +126,8 @@ class GatedMlp(_Fused):
 
     def __init__(
         self,
-        gate_up: Fp8BlockLinear | NormLinear,
-        down: Fp8BlockLinear,
+        gate_up: Linear | NormLinear,
+        down: Linear,
         activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
     ) -> None:
         super().__init__()
@@ -142,9 +151,9 @@ class GatedMlp(_Fused):
 class FusedSequence(_Fused):
     """Linears, NormLinears and GatedMlps in turn, such as all that lies between two attentions."""
 
-    def __init__(self, *layers: Fp8BlockLinear | NormLinear | GatedMlp) -> None:
+    def __init__(self, *layers: Linear | NormLinear | GatedMlp) -> None:
         super().__init__()
-        if not layers or not all(isinstance(layer, (Fp8BlockLinear, _Fused)) for layer in layers):
+        if not layers or not all(isinstance(layer, Linear | _Fused) for layer in layers):
             names = [type(layer).__name__ for layer in layers]
             raise ValueError(f"layers is {names}, expected one or more of Quantern's")
         self.layers = torch.nn.ModuleList(layers)

@@ -4,26 +4,32 @@
 // one tile (see DecodeTiling) and exits.
 //
 // Warps, in order:
-//   math warpgroups  load the scales, quantize the tokens if asked to, multiply, and reduce
+//   math warpgroups  load any scales, quantize the tokens if asked to, multiply, and reduce
 //   weight loaders   one for each K group, which has its own strand of the weight ring
 //   token loader     fills the token ring, unless the kernel quantizes
 // Only weights and their scales are read ahead of the previous kernel, where Overlap allows.
 // DecodeLayout maps shared memory, and ring.cuh gives the barrier protocol.
+//
+// `Operands` is all that depends on the format:
+//   Params         DecodeParams and its own
+//   prefetch_maps  may run before any wait
+//   prefetch       see WeightPrefetch
+//   weight_loader  has `load(ring, first block, blocks)`
+//   token_loader   likewise
+//   compute        a math warp's work
 #pragma once
 
-#include "device/gemm/decode_epilogue.cuh"
-#include "device/gemm/decode_inputs.cuh"
-#include "device/gemm/decode_mainloop.cuh"
+#include "device/gemm/decode_params.cuh"
 #include "device/overlap.cuh"
+#include "runtime/launch.cuh"
 
 namespace quantern {
 
+template <class Loader>
 __device__ __forceinline__ void stream_weights(const DecodeParams& params, const DecodeWork& work,
-                                               int k_group) {
+                                               const Loader& loader, int k_group) {
   const DecodeTiling& tiling = params.tiling;
-  Ring ring(params.layout.weights.strand(k_group, tiling.k_groups, tiling.weight_steps));
-  const BoxLoader box(params.weight_boxes, params.weight_maps, work.origin.channel,
-                      params.weight_hint);
+  Ring ring = weight_ring(params, k_group);
   Ring oldest_in_flight = ring;
   int block = work.first_block + k_group * tiling.stacked_blocks;
   release_successor(params.overlap);
@@ -34,54 +40,31 @@ __device__ __forceinline__ void stream_weights(const DecodeParams& params, const
       oldest_in_flight.advance();
     }
     if (step >= tiling.weight_steps) ring.wait_empty();
-    box.load(ring, 0, block, tiling.stacked_blocks);
+    loader.load(ring, block, tiling.stacked_blocks);
   }
 }
 
-__device__ __forceinline__ void stream_tokens(const DecodeParams& params, const DecodeWork& work) {
-  const int blocks = params.blocks_per_step;
+template <class Loader>
+__device__ __forceinline__ void stream_tokens(const DecodeParams& params, const DecodeWork& work,
+                                              const Loader& loader, int blocks) {
   Ring ring(params.layout.tokens);
-  const BoxLoader box(params.token_boxes, params.token_maps, work.origin.token,
-                      CacheHint::EVICT_NORMAL);
-  box.prefetch_map();
   await_inputs();
 #pragma unroll 1
-  for (int step = 0; step < work.steps; ++step, ring.advance()) {
-    if (step >= params.tiling.token_steps) ring.wait_empty();
-    box.load(ring, 0, work.first_block + step * blocks, blocks);
+  for (int block = work.first_block; block < work.first_block + work.blocks;
+       block += blocks, ring.advance()) {
+    ring.wait_empty();
+    loader.load(ring, block, blocks);
   }
 }
 
-template <int kColumns, bool kQuantizes>
-__device__ __forceinline__ void compute_decode_tile(const DecodeParams& params,
-                                                    const DecodeWork& work, int warp) {
-  ScaleCopy(params, work, params.weight_scales,
-            unsigned(params.n_offset + work.origin.channel) / kBlock,
-            params.tiling.weight_scale_rows(), params.layout.weight_scales)
-      .start();
-  std::conditional_t<kQuantizes, ResidentTokens, StreamedTokens> tokens(params, work);
-  await_inputs();
-  tokens.start();
-
-  // The rest of the set-up hides behind those loads.
-  const MathRole role(params, warp);
-  DecodeMainloop<kColumns, kQuantizes> mainloop(params, work, role);
-  DecodeEpilogue<kColumns> epilogue(params, work, role, warp);
-  tokens.finish();
-  cute::cp_async_wait<0>();
-  sync_math_threads(params);
-
-  Fragment<kColumns> totals{};
-  mainloop.run(totals, work.steps);
-  epilogue.run(totals);
-}
-
-template <int kColumns, bool kQuantizes>
-__global__ void __maxnreg__(decode_registers(kColumns))
-    decode_gemm(const __grid_constant__ DecodeParams params) {
-  if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params.weight_maps.full);
+template <class Operands>
+__global__ void __maxnreg__(Operands::kFormat.decode_registers(Operands::kColumns))
+    decode_gemm(const __grid_constant__ typename Operands::Params params) {
+  constexpr OperandFormat kFormat = Operands::kFormat;
+  if (threadIdx.x == 0) Operands::prefetch_maps(params);
   await_weights(params.overlap);
-  if (blockIdx.y >= params.schedule.tiles()) {  // See DecodeTiling::clusters.
+  if (blockIdx.y >= params.schedule.tiles() &&
+      !params.tiling.repeats) {  // See DecodeTiling::clusters.
     release_successor(params.overlap);
     return await_inputs();
   }
@@ -93,27 +76,48 @@ __global__ void __maxnreg__(decode_registers(kColumns))
   // Setting up a barrier waits for the warp's loads, so the last two warps only prefetch.
   WeightPrefetch::Loads prefetch;
   if (warp >= warps - WeightPrefetch::kWarps) {
-    prefetch = params.prefetch.start(work.origin.channel, work.first_block);
+    prefetch = Operands::prefetch(params, work);
   } else {
     const int helpers = warps - WeightPrefetch::kWarps;
-    Ring(params.layout.weights).initialize(1, 4 * params.tiling.channel_groups(), warp, helpers);
-    if constexpr (!kQuantizes) {
-      Ring(params.layout.tokens).initialize(1, math_warps, helpers - 1 - warp, helpers);
+    const int readers = 4 * params.row_groups;
+    Ring(params.layout.weights).initialize(1, readers, warp, helpers);
+    if constexpr (Operands::kStreamsTokens) {
+      Ring(params.layout.tokens)
+          .initialize(1, kFormat.in_registers() ? readers : math_warps, helpers - 1 - warp,
+                      helpers);
     }
   }
   __syncthreads();
 
-  if (warp < math_warps) return compute_decode_tile<kColumns, kQuantizes>(params, work, warp);
+  if (warp < math_warps) return Operands::compute(params, work, warp);
   if (cute::elect_one_sync()) {
     const int loader = warp - math_warps;
     if (loader < params.tiling.k_groups) {
-      stream_weights(params, work, loader);
-    } else if constexpr (!kQuantizes) {
-      stream_tokens(params, work);
+      stream_weights(params, work, Operands::weight_loader(params, work), loader);
+    } else if constexpr (Operands::kStreamsTokens) {
+      stream_tokens(params, work, Operands::token_loader(params, work),
+                    kFormat.in_registers() ? params.tiling.stacked_blocks : params.blocks_per_step);
     }
   }
   __syncwarp();
   WeightPrefetch::finish(prefetch);
+}
+
+/// Returns `use.operator()<kColumns>()` for the tiling's size of wgmma.
+template <int kWidest, class Use>
+Status with_columns(const DecodeTiling& tiling, Use use) {
+  if constexpr (kWidest > kLeastDecodeColumns) {
+    if (tiling.columns() < kWidest) return with_columns<kWidest / 2>(tiling, use);
+  }
+  return use.template operator()<kWidest>();
+}
+
+template <class Operands>
+Status launch_decode(const typename Operands::Params& params, Device device, CUstream_st* stream) {
+  const DecodeTiling& tiling = params.tiling;
+  const LaunchShape shape{dim3(tiling.splits, tiling.clusters), dim3(tiling.threads()),
+                          tiling.splits, tiling.shared_bytes};
+  return launch_kernel<decode_gemm<Operands>>(params, shape, device, stream);
 }
 
 }  // namespace quantern

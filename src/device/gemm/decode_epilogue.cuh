@@ -26,7 +26,7 @@ class DecodeEpilogue {
       const int in_strip = kColumns == 8 ? 4 * token : (token >> 3) * kPatchBytes + 4 * (token & 7);
       patches_[half] = pinned(shared_address(
           (role.first_block + row.stacked_block) * layout.slice_bytes +
-          (row.channel >> 3) * layout.strip_bytes + in_strip + lane_index() / 4 * 32));
+          (row.channel >> 3) * layout.strip_bytes + in_strip + (row.channel & 7) * 32));
       first_token_[half] = pinned(row.used ? token : tokens);
     }
     const GemmOutput& out = params.out;
@@ -107,7 +107,7 @@ class DecodeEpilogue {
 
   /// Adds `count` strips from shared memory.
   __device__ void add(Strip& sums, SharedAddress source, int count, int stride_bytes) const {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = kPatches > 4 ? 2 : 4;
 #pragma unroll 1
     do {
       Strip terms[kAtOnce] = {};

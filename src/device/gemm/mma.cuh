@@ -1,8 +1,9 @@
-// One K block on the tensor cores, and its promotion to FP32.
+// The tensor cores: a K block of FP8 and its promotion to FP32, or a part of one in 16 bits.
 #pragma once
 
 #include <utility>
 
+#include <cuda_fp16.h>
 #include <cute/arch/mma_sm90.hpp>
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 
@@ -11,7 +12,7 @@
 
 namespace quantern {
 
-/// The wgmma instructions that make up a K block of 8-bit operands.
+/// The wgmma instructions that make up 128 bytes of K.
 inline constexpr int kMmaSteps = 4;
 
 /// A thread's share of a 64 x kColumns wgmma result: two rows, and two of every 8 columns.
@@ -35,6 +36,8 @@ __device__ __forceinline__ int fragment_column(int octet, int odd) {
 /// Rows of one K block in shared memory, as wgmma's matrix descriptor.
 class SharedOperand {
  public:
+  SharedOperand() = default;
+
   /// 128-byte rows as TMA swizzles them, starting at a multiple of 8 rows.
   __device__ static SharedOperand swizzled(SharedAddress start) {
     constexpr uint32_t kSwizzle128 = 1U << 30;
@@ -53,7 +56,7 @@ class SharedOperand {
   }
 
   __device__ uint64_t descriptor(int step) const {
-    return uint64_t{high_} << 32 | advanced(step * step_bytes_).low_;
+    return (uint64_t{high_} << 32 | low_) + (step * step_bytes_ >> 4);
   }
 
  private:
@@ -87,6 +90,42 @@ __device__ __forceinline__ void start_block(Fragment<kColumns>& sums, SharedOper
 #pragma unroll
   for (int step = 0; step < kMmaSteps; ++step) {
     issue_mma(sums, rows, columns, step, std::make_index_sequence<kColumns / 2>{});
+  }
+  cute::warpgroup_commit_batch();
+}
+
+/// A thread's share of 64 rows of 16-bit values, for kSteps instructions. Register i of a step has
+/// two columns of row i % 2.
+template <int kSteps>
+struct RegisterOperand {
+  uint32_t steps[kSteps][4];
+};
+
+template <class T, int kColumns, size_t... kIndex>
+__device__ __forceinline__ void issue_mma(Fragment<kColumns>& totals, const uint32_t (&rows)[4],
+                                          uint64_t columns, bool restarts,
+                                          std::index_sequence<kIndex...>) {
+  using Value = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
+  using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_16>;
+  using Mma = decltype(cute::GMMA::rs_op_selector<Value, Value, float, Shape>());
+  Mma::fma(rows[0], rows[1], rows[2], rows[3], columns, totals.values[kIndex]...,
+           restarts ? cute::GMMA::ScaleOut::Zero : cute::GMMA::ScaleOut::One);
+}
+
+/// Starts totals += rows · columnsᵀ, from zero if it `restarts`. `rows` is read until that has
+/// finished.
+template <class T, int kColumns, int kSteps>
+__device__ __forceinline__ void start_steps(Fragment<kColumns>& totals,
+                                            RegisterOperand<kSteps>& rows, SharedOperand columns,
+                                            int first_step, bool restarts) {
+  for (auto& step : rows.steps) {
+    for (uint32_t& pair : step) cute::warpgroup_fence_operand(pair);
+  }
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    issue_mma<T>(totals, rows.steps[step], columns.descriptor(first_step + step),
+                 restarts && step == 0, std::make_index_sequence<kColumns / 2>{});
   }
   cute::warpgroup_commit_batch();
 }

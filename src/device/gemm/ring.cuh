@@ -15,6 +15,13 @@ namespace quantern {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+/// A warp's release of a stage that only its own CTA fills.
+struct LocalRelease {
+  __device__ void operator()(uint64_t* empty_barrier) const {
+    if (lane_index() == 0) Barrier::arrive(empty_barrier);
+  }
+};
+
 /// One thread's position in the ring.
 class Ring {
  public:
@@ -41,18 +48,30 @@ class Ring {
 
   __device__ SharedAddress codes() const { return codes_; }
   __device__ SharedAddress scales() const { return control_ + kStageBarrierBytes; }
-  __device__ uint64_t* full_barrier() const { return shared_at<uint64_t>(control_); }
-  __device__ uint64_t* empty_barrier() const { return shared_at<uint64_t>(control_ + 8); }
+  __device__ SharedAddress full_address() const { return control_; }
+  __device__ SharedAddress empty_address() const { return control_ + 8; }
+  __device__ uint64_t* full_barrier() const { return shared_at<uint64_t>(full_address()); }
+  __device__ uint64_t* empty_barrier() const { return shared_at<uint64_t>(empty_address()); }
 
   /// Announces that TMA will fill `bytes` of the stage.
   __device__ void expect(int bytes) const { Barrier::arrive_and_expect_tx(full_barrier(), bytes); }
-  __device__ void wait_full() const { Barrier::wait(full_barrier(), phase_); }
+  /// `offset` selects a ring whose barriers lie that far behind these.
+  __device__ void wait_full(int offset = 0) const {
+    Barrier::wait(shared_at<uint64_t>(control_ + offset), phase_);
+  }
   /// Passes at once on the first lap.
   __device__ void wait_empty() const { Barrier::wait(empty_barrier(), phase_ ^ 1); }
 
-  __device__ void advance() {
-    const bool wraps = --stages_left_ == 0;
-    const int step = wraps ? 1 - stages_ : 1;
+  /// A loader whose stages another CTA releases stays until the last of those has arrived.
+  __device__ void wait_all_empty() {
+#pragma unroll 1
+    for (int stage = 0; stage < stages_; ++stage, advance()) wait_empty();
+  }
+
+  __device__ void advance(bool moves = true) {
+    stages_left_ -= moves;
+    const bool wraps = stages_left_ == 0;
+    const int step = wraps ? 1 - stages_ : moves;
     codes_ += step * code_bytes_;
     control_ += step * control_bytes_;
     phase_ ^= wraps;

@@ -12,9 +12,10 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "device/gemm/block_fp8/prefill_epilogue.cuh"
 #include "device/gemm/loader.cuh"
 #include "device/gemm/mma.cuh"
-#include "device/gemm/prefill_epilogue.cuh"
+#include "device/gemm/persistent.cuh"
 #include "device/overlap.cuh"
 #include "gemm/schedule.h"
 
@@ -68,11 +69,7 @@ class PrefillKernel {
     } else if constexpr (!kTradesRegisters) {
       prefetch = params_.prefetch.start(origin(blockIdx.y).channel, first_block_);
     }
-    __syncthreads();
-    if (params_.paired) {
-      cute::cluster_arrive_relaxed();
-      cute::cluster_wait();
-    }
+    publish_barriers(params_.paired);
 
     if (warp < kPrefillMathWarps) {
       if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
@@ -109,16 +106,6 @@ class PrefillKernel {
     return params_.schedule.origin(tile, index_in_pair_);
   }
 
-  template <class Visit>
-  __device__ void for_each_tile(Visit visit) const {
-    int tile = blockIdx.y;
-#pragma unroll 1
-    do {
-      visit(tile);
-      tile += gridDim.y;
-    } while (tile < params_.schedule.tiles());
-  }
-
   /// Calls `load(block)` with an empty stage, for each block of one tile.
   template <class Load>
   __device__ void fill(Ring& ring, Load load) const {
@@ -131,37 +118,25 @@ class PrefillKernel {
 
   __device__ void load_weights() const {
     if (!cute::elect_one_sync()) return;
-    const int box_row = index_in_pair_ * (kChannels / 2);
     Ring ring = make_ring();
     release_successor(params_.overlap);
-    for_each_tile([&](int tile) {
-      const OperandBoxes& boxes = params_.weight_boxes;
-      const int row = origin(tile).channel;
-      const BoxLoader box(boxes, params_.weight_maps, row + box_row, params_.weight_hint);
-      const int pair_bytes =
-          BoxLoader::block_bytes(boxes, row) + BoxLoader::block_bytes(boxes, row + kChannels / 2);
-      fill(ring, [&](int block) {
-        if (!params_.paired) return box.load(ring, 0, block);
-        ring.expect(pair_bytes);
-        box.multicast(ring, box_row * kBlock, block);
-      });
+    for_each_tile(params_.schedule, [&](int tile) {
+      const PairLoader box(params_.weight_boxes, params_.weight_maps, origin(tile).channel,
+                           params_.paired, params_.weight_hint);
+      fill(ring, [&](int block) { box.load(ring, block); });
     });
-    // The other CTA of a pair releases stages here, so this one stays until it has released the
-    // last.
-    if (!params_.paired) return;
-#pragma unroll 1
-    for (int stage = 0; stage < constant<kRing.stages>; ++stage, ring.advance()) ring.wait_empty();
+    if (params_.paired) ring.wait_all_empty();
   }
 
   __device__ void load_tokens() const {
     if (!cute::elect_one_sync()) return;
     Ring ring = make_ring();
-    for_each_tile([&](int tile) {
+    for_each_tile(params_.schedule, [&](int tile) {
       const BoxLoader box(params_.token_boxes, params_.token_maps, origin(tile).token,
                           CacheHint::EVICT_NORMAL);
       box.prefetch_map();
       await_inputs();
-      fill(ring, [&](int block) { box.load(ring, kWeightBytes, block); });
+      fill(ring, [&](int block) { box.load(ring, block, 1, 0, kWeightBytes); });
     });
   }
 
@@ -183,7 +158,7 @@ class PrefillKernel {
     const int target = pinned(stage_offset + 4 * lane_index());
     const bool copies = lane_index() < kCount;
     Ring ring = make_ring();
-    for_each_tile([&](int tile) {
+    for_each_tile(params_.schedule, [&](int tile) {
       const float* sources[kPerLane];
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) {
@@ -208,17 +183,13 @@ class PrefillKernel {
     const int k_group = kKGroups == 1 ? 0 : warp / 4;
     const int token_start = pinned(kWeightBytes + first_row * kBlock);
     const int token_scale_start = pinned(4 * (first_row + fragment_row(0)));
-    // In a pair, lane r releases each stage to CTA r.
-    const bool releases = lane_index() <= int(params_.paired);
-    const int release_rank = pinned(params_.paired ? lane_index() : int(blockIdx.x));
+    const PairRelease release(params_.paired);
     const PrefillEpilogue<kVariant> epilogue(params_.out, params_.output_map, warp);
-    if (threadIdx.x == 0 && params_.output_map.usable)
-      cute::prefetch_tma_descriptor(&params_.output_map.map);
     if (params_.splits > 1) epilogue.open_inbox();
     Ring ring = make_ring(k_group, kKGroups);
     await_inputs();
 
-    for_each_tile([&](int tile) {
+    for_each_tile(params_.schedule, [&](int tile) {
       Fragment<kChannels> totals{};
       Fragment<kColumns> sums;
       ring.wait_full();
@@ -251,7 +222,7 @@ class PrefillKernel {
           finish_block(sums);
           if (last) {
             __syncwarp();  // Every lane has read its scales.
-            Barrier::arrive(stage.empty_barrier(), release_rank, releases);
+            release(stage.empty_barrier());
           }
           promote(totals, first, sums, row_scales,
                   [&](int octet, int) { return run_scales[(first + octet * 8) / kRun]; });
@@ -261,7 +232,7 @@ class PrefillKernel {
         epilogue.store(totals, origin(tile));
       }
     });
-    epilogue.drain();
+    drain_outputs();
   }
 
   const PrefillParams& params_;

@@ -1,4 +1,4 @@
-#include "device/gemm/prefill.cuh"
+#include "device/gemm/block_fp8/prefill.cuh"
 #include "gemm/backends.h"
 #include "runtime/launch.cuh"
 
@@ -14,8 +14,8 @@ constexpr auto kLaunchers = make_launchers(std::make_index_sequence<kPrefillTile
 
 }  // namespace
 
-Status launch_block_gemm(const GemmProblem& problem, const PrefillTiling& tiling, Device device,
-                         const Launch& launch) {
+Status launch_gemm(const GemmProblem& problem, const PrefillTiling& tiling, Device device,
+                   const Launch& launch) {
   const PrefillTile tile = tiling.tile();
   const GemmOutput& out = problem.out;
   const PrefillSchedule schedule(tiling, out.tokens, out.channels, problem.n_offset);
@@ -38,8 +38,7 @@ Status launch_block_gemm(const GemmProblem& problem, const PrefillTiling& tiling
       .out = out};
   QUANTERN_TRY(encode_operand_maps(problem.weights, params.weight_boxes, params.weight_maps));
   QUANTERN_TRY(encode_operand_maps(problem.tokens, params.token_boxes, params.token_maps));
-  // TMA stores whole, aligned 16-byte units, and takes no negative coordinate.
-  if (out.vectorizable && out.channels % 8 == 0 && schedule.lead() == 0) {
+  if (out.takes_tma() && schedule.lead() == 0) {  // TMA stores take no negative coordinate.
     const int boxes = tile.channels / tile.store_rounds / tile.store_columns();
     QUANTERN_TRY(encode_output_map(out.values, out.tokens, out.channels,
                                    {kWarpRows, tile.store_columns(), boxes}, params.output_map));

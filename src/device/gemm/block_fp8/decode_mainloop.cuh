@@ -1,7 +1,7 @@
 // The math warps' loop over K in the decode kernel.
 #pragma once
 
-#include "device/gemm/decode_params.cuh"
+#include "device/gemm/block_fp8/decode_params.cuh"
 #include "device/gemm/mma.cuh"
 
 namespace quantern {
@@ -9,12 +9,11 @@ namespace quantern {
 template <int kColumns, bool kQuantizes>
 class DecodeMainloop {
  public:
-  __device__ DecodeMainloop(const DecodeParams& params, const DecodeWork& work,
+  __device__ DecodeMainloop(const BlockFp8DecodeParams& params, const DecodeWork& work,
                             const MathRole& role)
-      : weights_(params.layout.weights.strand(role.k_group, params.tiling.k_groups,
-                                              params.tiling.weight_steps)),
+      : weights_(weight_ring(params, role.k_group)),
         tokens_(params.layout.tokens),
-        weight_start_(role.first_channel * kBlock),
+        weight_start_(role.first_row * kBlock),
         token_row_(role.first_block * params.tiling.tokens),
         resident_tokens_(SharedOperand::planar(tokens_.codes() + token_row_ * kChunk,
                                                params.layout.plane_bytes)),

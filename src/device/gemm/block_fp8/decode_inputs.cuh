@@ -3,7 +3,7 @@
 // then row.
 #pragma once
 
-#include "device/gemm/decode_params.cuh"
+#include "device/gemm/block_fp8/decode_params.cuh"
 #include "device/overlap.cuh"
 #include "device/quantize.cuh"
 
@@ -12,9 +12,9 @@ namespace quantern {
 /// One thread's share of copying `rows` (a power of two) scales for each of the CTA's blocks.
 class ScaleCopy {
  public:
-  __device__ ScaleCopy(const DecodeParams& params, const DecodeWork& work,
+  __device__ ScaleCopy(const BlockFp8DecodeParams& params, const DecodeWork& work,
                        const BlockScales& scales, int first_row, int rows, int offset) {
-    const int shift = __popc(rows - 1);
+    const int shift = log2_of(rows);
     const int row = min(first_row + (threadIdx.x & (rows - 1)), scales.rows - 1);
     const int block = threadIdx.x >> shift;
     blocks_per_pass_ = params.math_threads >> shift;
@@ -52,7 +52,7 @@ class ScaleCopy {
 /// One thread's share of the token scales, when the codes come through the ring.
 class StreamedTokens {
  public:
-  __device__ StreamedTokens(const DecodeParams& params, const DecodeWork& work)
+  __device__ StreamedTokens(const BlockFp8DecodeParams& params, const DecodeWork& work)
       : scales_(params, work, params.token_scales, work.origin.token, params.tiling.tokens,
                 params.layout.token_scales) {
     scales_.prefetch();
@@ -66,14 +66,14 @@ class StreamedTokens {
 };
 
 /// One thread's share of quantizing the CTA's tokens: a chunk of one token in every few blocks.
-class ResidentTokens {
+class QuantizedTokens {
  public:
-  __device__ ResidentTokens(const DecodeParams& params, const DecodeWork& work)
+  __device__ QuantizedTokens(const BlockFp8DecodeParams& params, const DecodeWork& work)
       : params_(params),
         reader_(params.x, token(params, work), 0),
         width_(pinned(token(params, work) < params.x.count ? params.x.width : 0)),
         rows_per_pass_(unsigned(params.math_threads) / kLanes) {
-    const int shift = __popc(params.tiling.tokens - 1);
+    const int shift = log2_of(params.tiling.tokens);
     column_ = (work.first_block + (row() >> shift)) * kBlock + plane() * kChunk -
               params.weight_boxes.k_offset;
     columns_per_pass_ = (rows_per_pass_ >> shift) * kBlock;
@@ -122,7 +122,7 @@ class ResidentTokens {
 
   __device__ static int row() { return threadIdx.x / kLanes; }
   __device__ static int plane() { return threadIdx.x % kLanes; }
-  __device__ static int token(const DecodeParams& params, const DecodeWork& work) {
+  __device__ static int token(const BlockFp8DecodeParams& params, const DecodeWork& work) {
     return work.origin.token + (row() & (params.tiling.tokens - 1));
   }
 
@@ -144,7 +144,7 @@ class ResidentTokens {
     return {{low.words[0], low.words[1], high.words[0], high.words[1]}, coding.by_scale.divisor()};
   }
 
-  const DecodeParams& params_;
+  const BlockFp8DecodeParams& params_;
   RowAccess<uint16_t, RowLayout::kAny> reader_;
   unsigned width_;
   int rows_per_pass_;

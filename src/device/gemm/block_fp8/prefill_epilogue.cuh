@@ -1,20 +1,13 @@
-// Sends a prefill tile's outputs on their way, so that they drain behind the next tile's math.
-//
-// Each warp works alone: it rounds its rows into its own staging memory, as boxes of
-// kWarpRows x kBoxColumns, and hands those to TMA.
+// Adds up the parts of a block-FP8 prefill tile, and rounds each warp's rows into its staging.
 #pragma once
 
-#include <cuda/ptx>
 #include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
 
 #include "device/convert.cuh"
 #include "device/gemm/mma.cuh"
 #include "device/gemm/ring.cuh"
-#include "gemm/problem.h"
-#include "gemm/schedule.h"
+#include "device/gemm/staging.cuh"
 #include "ptx/instructions.cuh"
-#include "runtime/tensor_map.h"
 
 namespace quantern {
 
@@ -27,10 +20,7 @@ class PrefillEpilogue {
   using Totals = Fragment<kTile.channels>;
 
   __device__ PrefillEpilogue(const GemmOutput& out, const OutputMap& map, int warp)
-      : out_(out),
-        map_(map),
-        warp_(warp),
-        staging_(shared_address(constant<kLayout.staging> + warp * kWarpStagingBytes)) {}
+      : out_(out), warp_(warp), staging_(out, map, constant<kLayout.staging>, warp) {}
 
   /// Each math warp calls this before any CTA of the cluster can reach `reduce`.
   __device__ void open_inbox() const {
@@ -83,26 +73,20 @@ class PrefillEpilogue {
     if (out_.bias.data != nullptr) add_bias(totals, tile.channel);
 #pragma unroll
     for (int first = 0; first < kChannels; first += kRoundColumns) {
-      cute::tma_store_wait<0>();
-      __syncwarp();
+      staging_.reclaim();
       if (out_.dtype == DType::kFloat16) {
         stage(totals, first, DType::kFloat16);
       } else {
         stage(totals, first, DType::kBFloat16);
       }
-      send({tile.token + warp_ * kWarpRows, tile.channel + first});
+      staging_.send({tile.token + warp_ * kWarpRows, tile.channel + first});
     }
   }
-
-  /// The stores must be complete, not just read, when the kernel ends.
-  __device__ void drain() const { cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{}); }
 
  private:
   static constexpr int kChannels = kTile.channels;
   static constexpr int kRoundColumns = kChannels / kTile.store_rounds;
   static constexpr int kBoxColumns = kTile.store_columns();
-  static constexpr int kBoxBytes = kWarpRows * kBoxColumns * 2;
-  static constexpr int kWarpStagingBytes = kLayout.warp_staging_bytes;
   static constexpr int kTotalBytes = kTile.warp_total_bytes();
 
   __device__ SharedAddress inbox_barrier() const {
@@ -134,12 +118,6 @@ class PrefillEpilogue {
     }
   }
 
-  /// Where TMA expects a value, with its swizzle.
-  __device__ SharedAddress staged(int row, int box, int column) const {
-    const int offset = (row * kBoxColumns + column) * 2;
-    return staging_ + box * kBoxBytes + (offset ^ (offset >> 3 & (2 * kBoxColumns - 16)));
-  }
-
   __device__ void add_bias(Totals& totals, int first_channel) const {
 #pragma unroll
     for (int i = 0; i < kChannels / 4; ++i) {
@@ -157,46 +135,16 @@ class PrefillEpilogue {
         const int octet = (first + column) / 8 + next;
         return narrow_pair(totals.at(octet, half, 0), totals.at(octet, half, 1), dtype);
       };
-      const SharedAddress target = staged(lane_index() % kWarpRows, column / kBoxColumns,
-                                          column % kBoxColumns + lane_index() / kWarpRows * 8);
+      const SharedAddress target = staging_.at(lane_index() % kWarpRows, column / kBoxColumns,
+                                               column % kBoxColumns + lane_index() / kWarpRows * 8);
       cute::SM90_U32x4_STSM_N::copy(pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1),
                                     *shared_at<cute::uint128_t>(target));
     }
   }
 
-  __device__ void send(TileOrigin origin) const {
-    cute::tma_store_fence();
-    __syncwarp();
-    if (map_.usable) {
-      if (!cute::elect_one_sync()) return;
-      if (map_.folded) {
-        cute::SM90_TMA_STORE_3D::copy(&map_.map, shared_at(staging_), 0, origin.token,
-                                      unsigned(origin.channel) / kBoxColumns);
-      } else {
-#pragma unroll 1
-        for (int box = 0; box < kRoundColumns / kBoxColumns; ++box) {
-          cute::SM90_TMA_STORE_3D::copy(&map_.map, shared_at(staging_ + box * kBoxBytes),
-                                        origin.channel + box * kBoxColumns, origin.token, 0);
-        }
-      }
-      return cute::tma_store_arrive();
-    }
-    const int rows = min(out_.tokens - origin.token, kWarpRows);
-#pragma unroll 1
-    for (unsigned column = lane_index(); column < kRoundColumns; column += kWarpSize) {
-      if (origin.channel + column >= out_.channels) continue;  // Negative ones wrap around.
-      uint16_t* target = &out_.values(origin.token, origin.channel + column);
-#pragma unroll 4
-      for (int row = 0; row < rows; ++row, target += out_.values.row_stride) {
-        *target = *shared_at<uint16_t>(staged(row, column / kBoxColumns, column % kBoxColumns));
-      }
-    }
-  }
-
   const GemmOutput& out_;
-  const OutputMap& map_;
   int warp_;
-  SharedAddress staging_;
+  OutputStaging<kWarpRows, kBoxColumns, kRoundColumns / kBoxColumns> staging_;
 };
 
 }  // namespace quantern

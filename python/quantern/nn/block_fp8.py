@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantern._outputs import BLOCK, ceil_div
+from quantern.nn._merging import check_alike, joined_bias
 from quantern.ops import block_fp8_linear
 from quantern.rows import quantize_block_fp8
 
@@ -93,30 +94,19 @@ class Fp8BlockLinear(torch.nn.Module):
 
         Their weights move into the new layer, and they go on working on views of it.
         """
-        if not layers:
-            raise ValueError("layers is empty, expected at least one")
+        check_alike(layers, "in_features", "k_offset", "power_of_two_scales")
         first, end = layers[0], layers[0].n_offset
         for index, layer in enumerate(layers):
-            for name in ("in_features", "k_offset", "power_of_two_scales"):
-                value, expected = getattr(layer, name), getattr(first, name)
-                if value != expected:
-                    raise ValueError(f"layer {index} has {name} {value}, expected {expected}")
             if index and (end % BLOCK or layer.n_offset):
                 raise ValueError(
                     f"layer {index} would start inside a block of scales, expected the layers"
                     f" before it to end at a multiple of {BLOCK}"
                 )
             end += layer.out_features
-        biases = [layer.bias for layer in layers if layer.bias is not None]
-        parts = [
-            biases[0].new_zeros(layer.out_features) if layer.bias is None else layer.bias
-            for layer in layers
-            if biases
-        ]
         merged = cls.from_quantized(
             torch.cat([layer.weight for layer in layers]),
             torch.cat([layer.weight_scale_inv for layer in layers]),
-            torch.cat(parts) if parts else None,
+            joined_bias(layers),
             power_of_two_scales=first.power_of_two_scales,
             n_offset=first.n_offset,
             k_offset=first.k_offset,

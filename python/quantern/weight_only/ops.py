@@ -1,0 +1,49 @@
+"""The weight-only GEMMs as functions."""
+
+from torch import Tensor
+
+from quantern import _library
+from quantern.ops import gemm_flags
+from quantern.options import Overlap
+from quantern.weight_only.packed import PackedWeight
+
+# Naming the overload saves its look-up in every eager call.
+_linear = _library.ops.weight_only_linear.default
+_awq = _library.ops.awq_linear.default
+
+
+def weight_only_linear(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    overlap: Overlap = Overlap.NONE,
+) -> Tensor:
+    """Return `x @ weight.dequantize().T + bias`, in the dtype of `x`."""
+    arguments = (x, weight.data, weight.order, bias, *weight.format, gemm_flags(overlap))
+    if out is None:
+        result: Tensor = _linear(*arguments)
+        return result
+    _library.ops.weight_only_linear_out(out, *arguments)
+    return out
+
+
+def awq_linear(
+    x: Tensor,
+    qweight: Tensor,
+    scales: Tensor,
+    qzeros: Tensor,
+    bias: Tensor | None = None,
+    *,
+    group_size: int = 128,
+    out: Tensor | None = None,
+    overlap: Overlap = Overlap.NONE,
+) -> Tensor:
+    """The same on the tensors of an AutoAWQ checkpoint, for callers that do not repack."""
+    arguments = (x, qweight, scales, qzeros, bias, group_size, gemm_flags(overlap))
+    if out is None:
+        result: Tensor = _awq(*arguments)
+        return result
+    _library.ops.awq_linear_out(out, *arguments)
+    return out

@@ -1,0 +1,43 @@
+#include "ops/gemm_call.h"
+
+#include <array>
+
+namespace quantern {
+
+Status check_product(const Argument& input, int channels, int width,
+                     const std::optional<TensorView>& bias, const TensorView& out,
+                     GemmOutput& result) {
+  QUANTERN_TRY(input.check_rows_like(*input.tensor, width));
+  const Argument output{"out", &out};
+  QUANTERN_TRY(output.check({DType::kBFloat16, DType::kFloat16}));
+  QUANTERN_TRY(output.check_rows_like(*input.tensor, channels));
+  const Rows rows = rows_of(out);
+  QUANTERN_TRY(output.check_layout(rows.evenly_spaced() && rows.column_stride == 1,
+                                   "rows must be dense and evenly spaced"));
+  result = {.values = rows.matrix<uint16_t>(),
+            .dtype = out.dtype,
+            .tokens = rows.count,
+            .channels = rows.width,
+            .vectorizable = rows.vectorizable()};
+  if (bias) {
+    const Argument argument{"bias", &*bias};
+    QUANTERN_TRY(argument.check({out.dtype}));
+    QUANTERN_TRY(argument.check_shape({channels}));
+    result.bias = rows_of(*bias).matrix<const uint16_t>();
+  }
+  return {};
+}
+
+Status check_workspace(const Workspace& workspace, int64_t needed_bytes, Arguments inputs,
+                       const TensorView& out) {
+  const auto address = reinterpret_cast<uintptr_t>(workspace.data);
+  if (workspace.bytes < needed_bytes || address == 0 || address % 16 != 0) {
+    return invalid_argument("workspace has ", workspace.bytes, " bytes at address ", workspace.data,
+                            ", expected ", needed_bytes, " bytes aligned to 16");
+  }
+  const TensorView used = contiguous_view(workspace.data, DType::kUInt8, {needed_bytes});
+  QUANTERN_TRY(check_apart({"workspace", &used}, inputs));
+  return check_apart({"workspace", &used}, std::array{Argument{"out", &out}});
+}
+
+}  // namespace quantern

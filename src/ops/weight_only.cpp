@@ -1,0 +1,174 @@
+#include "quantern/weight_only.h"
+
+#include <array>
+
+#include "gemm/backends.h"
+#include "gemm/plan.h"
+#include "ops/gemm_call.h"
+#include "ops/packed_weight.h"
+
+namespace quantern {
+namespace {
+
+/// A call whose arguments have passed every check. Its workspace holds the weight, if the call must
+/// pack that first, and then the tokens, if it must gather those.
+struct Job {
+  WeightOnlyProblem problem;
+  Device device;
+  std::array<Argument, 5> inputs;
+  GemmPlan plan;
+  std::optional<AwqWeight> awq;
+  std::optional<PackWord> packing;
+  bool gathers = false;
+
+  [[nodiscard]] bool empty() const { return problem.out.tokens == 0 || problem.out.channels == 0; }
+  [[nodiscard]] int64_t weight_bytes() const { return packing ? problem.weight.layout.bytes() : 0; }
+  [[nodiscard]] int64_t gathered_pitch() const { return round_up(problem.tokens.width, kVector); }
+  [[nodiscard]] int64_t workspace_bytes() const {
+    return weight_bytes() + (gathers ? 2 * gathered_pitch() * problem.tokens.count : 0);
+  }
+};
+
+/// The checks that follow those of the weight.
+template <class Call>
+Status check_activations(const Call& call, Job& job) {
+  const Argument x{"x", &call.x};
+  const Argument out{"out", &call.out};
+  const PackedLayout& layout = job.problem.weight.layout;
+  QUANTERN_TRY(x.check({DType::kBFloat16, DType::kFloat16}));
+  QUANTERN_TRY(out.check({call.x.dtype}));
+  QUANTERN_TRY(
+      check_product(x, layout.channels, layout.width, call.bias, call.out, job.problem.out));
+  job.problem.tokens = rows_of(call.x);
+  job.device = call.x.device;
+  job.inputs[0] = x;
+  job.inputs[1] = optional_argument("bias", call.bias);
+  return check_placement(job.inputs, {&out, 1});
+}
+
+void plan(const GemmOptions& options, Job& job) {
+  if constexpr (kBuiltWithCuda) {
+    if (job.empty() || !job.device.is_cuda()) return;
+    const auto& [tokens, weight, out] = job.problem;
+    const GemmShape shape{
+        out.tokens, out.channels, weight.layout.blocks(), 0,
+        format_of(weight.layout, job.awq ? WeightKind::kAwq : WeightKind::kPacked)};
+    job.plan = remembered_plan({shape, options.batch_invariant, false, options.launch.overlap},
+                               job.device, device_facts(job.device));
+    job.gathers = weight.order != nullptr || !tokens.evenly_spaced() || !tokens.vectorizable();
+  }
+}
+
+Status prepare(const WeightOnlyLinear& call, Job& job) {
+  QUANTERN_TRY(check_packed(call.weight, job.problem.weight));
+  job.inputs[2] = {"packed", &call.weight.bytes};
+  job.inputs[3] = optional_argument("order", call.weight.order);
+  QUANTERN_TRY(check_activations(call, job));
+  plan(call.options, job);
+  return {};
+}
+
+Status prepare(const AwqLinear& call, Job& job) {
+  job.inputs[2] = {"qweight", &call.qweight};
+  job.inputs[3] = {"scales", &call.scales};
+  job.inputs[4] = {"qzeros", &call.qzeros};
+  QUANTERN_TRY(job.inputs[2].check({DType::kInt32}));
+  QUANTERN_TRY(job.inputs[2].check_rank(2));
+  QUANTERN_TRY(job.inputs[3].check({DType::kBFloat16, DType::kFloat16}));
+  const WeightFormat format{.channels = 8 * call.qweight.shape[1],
+                            .width = call.qweight.shape[0],
+                            .group_size = call.group_size,
+                            .scale_dtype = call.scales.dtype,
+                            .has_zero_points = true};
+  PackWord packing;
+  QUANTERN_TRY(check_stored(
+      {{call.qweight, Packing::kAwq}, call.scales, CodeMatrix{call.qzeros, Packing::kAwq}}, format,
+      {"qweight", "scales", "qzeros"}, true, packing));
+  job.problem.weight = packing.packed;
+  QUANTERN_TRY(check_activations(call, job));
+  if (job.empty()) return {};
+
+  const AwqWeight awq{packing.packed.layout, rows_of(call.qweight), rows_of(call.scales),
+                      rows_of(call.qzeros), packing.group_size};
+  if (job.device.is_cuda() && job.problem.out.tokens <= kMaxAwqTokens &&
+      format.channels <= kMaxAwqChannels && awq.codes.vectorizable() && awq.scales.vectorizable() &&
+      awq.zero_points.vectorizable()) {
+    job.awq = awq;
+  } else {
+    job.packing = packing;
+  }
+  plan(call.options, job);
+  return {};
+}
+
+Status launch_job(Job& job, uint8_t* gathered, Launch launch) {
+  WeightOnlyProblem& problem = job.problem;
+  if (job.gathers) {
+    const auto [first, second] = overlap_with_preparation(job.plan, launch.overlap);
+    launch.overlap = second;
+    Rows& tokens = problem.tokens;
+    QUANTERN_TRY(launch_gather_rows(tokens, problem.weight.order, gathered, job.device,
+                                    {launch.stream, first}));
+    TensorView dense = contiguous_view(gathered, tokens.dtype, {tokens.count, tokens.width});
+    dense.strides[0] = job.gathered_pitch();
+    tokens = rows_of(dense);
+  }
+  return job.awq ? launch_plan(AwqProblem{problem.tokens, *job.awq, problem.out}, job.plan,
+                               job.device, launch)
+                 : launch_plan(problem, job.plan, job.device, launch);
+}
+
+template <class Call>
+Status size_workspace(const Call& call, int64_t& bytes) {
+  Job job;
+  QUANTERN_TRY(prepare(call, job));
+  bytes = job.workspace_bytes();
+  return {};
+}
+
+template <class Call>
+Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
+  Job job;
+  QUANTERN_TRY(prepare(call, job));
+  if (job.empty()) return {};
+  Workspace workspace;
+  if (job.workspace_bytes() > 0) {
+    workspace = allocate(job.workspace_bytes());
+    QUANTERN_TRY(check_workspace(workspace, job.workspace_bytes(), job.inputs, call.out));
+  }
+  auto* const scratch = static_cast<uint8_t*>(workspace.data);
+  Launch launch = call.options.launch;
+  if (job.packing) {
+    job.packing->packed.bytes = job.problem.weight.bytes = scratch;
+    QUANTERN_TRY(dispatch(*job.packing, job.device, launch.stream));
+    launch.overlap.early_weights = false;
+  }
+  if constexpr (kBuiltWithCuda) {
+    if (job.device.is_cuda()) return launch_job(job, scratch + job.weight_bytes(), launch);
+  }
+  gemm_on_cpu(job.problem);
+  return {};
+}
+
+}  // namespace
+
+Status workspace_size(const WeightOnlyLinear& call, int64_t& bytes) {
+  return size_workspace(call, bytes);
+}
+Status workspace_size(const AwqLinear& call, int64_t& bytes) { return size_workspace(call, bytes); }
+
+Status run(const WeightOnlyLinear& call, const WorkspaceAllocator& allocate) {
+  return run_call(call, allocate);
+}
+Status run(const AwqLinear& call, const WorkspaceAllocator& allocate) {
+  return run_call(call, allocate);
+}
+
+Status run(const WeightOnlyLinear& call, Workspace workspace) {
+  return run(call, [=](int64_t) { return workspace; });
+}
+Status run(const AwqLinear& call, Workspace workspace) {
+  return run(call, [=](int64_t) { return workspace; });
+}
+
+}  // namespace quantern

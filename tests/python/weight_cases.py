@@ -1,0 +1,108 @@
+"""Weight-only weights as plain codes, and their contract in float64."""
+
+from dataclasses import dataclass
+
+import torch
+
+import quantern
+from reference import FP8
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32]
+
+
+@dataclass
+class Weight:
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zero_points: torch.Tensor | None
+    g_idx: torch.Tensor | None
+    bits: int
+    group_size: int
+
+    def groups(self):
+        width = self.codes.shape[1]
+        if self.g_idx is not None:
+            return self.g_idx.long()
+        size = width if self.group_size == -1 else self.group_size
+        return torch.arange(width, device=self.codes.device) // size
+
+    def values(self):
+        middle = 0 if self.codes.dtype == FP8 else 2 ** (self.bits - 1)
+        zeros = middle if self.zero_points is None else self.zero_points.double()[:, self.groups()]
+        return (self.codes.double() - zeros) * self.scales.double()[:, self.groups()]
+
+    def packed(self):
+        tensors = self.codes, self.scales, self.zero_points, self.g_idx
+        return quantern.PackedWeight.from_codes(
+            *tensors, bits=self.bits, group_size=self.group_size
+        )
+
+
+def random_weight(
+    channels,
+    width,
+    device,
+    code="int4",
+    group_size=128,
+    zero_points=True,
+    act_order=False,
+    scale_dtype=torch.float16,
+):
+    """Codes and zero points take every value, and scales vary, so that a misplaced one shows."""
+    bits = 4 if code == "int4" else 8
+    shape = (channels, 1 if group_size == -1 else -(-width // group_size))
+    codes = torch.randint(2**bits, (channels, width), dtype=torch.uint8, device=device)
+    if code == "fp8":
+        codes = torch.where(codes & 0x7F == 0x7F, 0, codes).view(FP8)
+    scales = 2 ** (2 * torch.rand(shape, device=device) - 5 - bits)
+    zeros = torch.randint(2**bits, shape, dtype=torch.uint8, device=device)
+    weight = Weight(
+        codes,
+        scales.to(scale_dtype),
+        zeros if zero_points and code != "fp8" else None,
+        None,
+        bits,
+        group_size,
+    )
+    if act_order:
+        weight.g_idx = weight.groups()[torch.randperm(width, device=device)].int()
+    return weight
+
+
+def assert_product(out, x, values, bias=None):
+    """Each element is within a step of its dtype plus 2^-8 of the sum of its terms' magnitudes.
+
+    Returns the relative L2 error.
+    """
+    expected = x.double() @ values.T + (0 if bias is None else bias.double())
+    info = torch.finfo(out.dtype)
+    step = info.eps * 2 ** expected.abs().clamp(min=info.tiny).log2().floor()
+    assert (out.shape, out.dtype) == (expected.shape, x.dtype)
+    error = out.double() - expected
+    wrong = ~(error.abs() <= step + 2**-8 * (x.double().abs() @ values.abs().T))
+    assert not wrong.any(), f"{wrong.sum()} elements are off, first {wrong.nonzero()[0].tolist()}"
+    # Among thousands of terms that bound would hide a wrong one, so a large output meets this too.
+    relative = float(error.norm() / expected.norm())
+    assert relative < 0.003 or min(out.shape[-1], x.shape[-1]) < 64 or out.numel() < 1000
+    return relative
+
+
+def words(codes, bits, dim, order=None):
+    """`codes` in int32 words along `dim`, the first in the lowest bits."""
+    per_word = 32 // bits
+    rows = codes.long().movedim(dim, -1)
+    rows = torch.nn.functional.pad(rows, (0, -rows.shape[-1] % per_word))
+    packed = sum(
+        rows[:, index::per_word] << bits * slot
+        for slot, index in enumerate(order or range(per_word))
+    )
+    return packed.int().movedim(-1, dim).contiguous()
+
+
+def awq_tensors(weight):
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    return {
+        "qweight": words(weight.codes.T, 4, 1, order),
+        "scales": weight.scales.T.contiguous(),
+        "qzeros": words(weight.zero_points.T, 4, 1, order),
+    }
