@@ -37,7 +37,7 @@ Status launch_plan(const Problem& problem, const GemmPlan& plan, Device device,
       plan);
 }
 
-/// Copies rows to dense ones of whole 16 bytes, taking their columns in `order` unless that is
+/// Copies rows to dense ones, padded to 16 bytes, taking their columns in `order` unless that is
 /// null.
 Status launch_gather_rows(const Rows& rows, const int32_t* order, void* dense, Device device,
                           const Launch& launch);

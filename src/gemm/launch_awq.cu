@@ -7,7 +7,7 @@ namespace quantern {
 Status launch_gemm(const AwqProblem& problem, const DecodeTiling& tiling, Device device,
                    const Launch& launch) {
   const AwqWeight& weight = problem.weight;
-  AwqSource source(weight.layout, weight.group_size, tiling.channels,
+  AwqSource source(weight, tiling.channels, tiling.prefetch,
                    weight_cache_hint(problem.out.tokens, tiling.tokens));
   const int groups = weight.layout.groups;
   QUANTERN_TRY(encode_plain_map(weight.codes, kBlock, source.row_bytes, source.swizzle_bytes > 16,

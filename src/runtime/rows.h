@@ -65,7 +65,7 @@ struct Rows {
   /// An optional tensor that was not given has no data.
   [[nodiscard]] QUANTERN_HOST_DEVICE bool present() const { return data != nullptr; }
   [[nodiscard]] bool evenly_spaced() const { return rank == 1; }
-  [[nodiscard]] bool vectorizable() const { return alignment == 16; }
+  [[nodiscard]] QUANTERN_HOST_DEVICE bool vectorizable() const { return alignment == 16; }
 
   /// Requires evenly spaced rows.
   template <class T>

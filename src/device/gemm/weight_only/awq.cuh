@@ -8,10 +8,16 @@
 #include <cute/arch/copy_sm75.hpp>
 
 #include "device/gemm/weight_only/packed.cuh"
+#include "gemm/problem.h"
 
 namespace quantern {
 
 struct AwqSource {
+  const uint8_t* codes;
+  int64_t block_bytes;
+  int64_t code_bytes;
+  int touches;
+  CacheHint hint;
   PackedLayout layout;
   int row_bytes;  ///< Of the tile's codes, and of its zero points.
   int swizzle_bytes;
@@ -19,22 +25,25 @@ struct AwqSource {
   int zeros_offset;
   int stage_bytes;
   Divisor by_group_blocks;
-  CacheHint hint;
   BlockGroups scale_groups;
   BlockGroups zero_groups;
   CUtensorMap codes_map;
   CUtensorMap scales_map;
   CUtensorMap zeros_map;
 
-  AwqSource(const PackedLayout& layout, int group_size, int channels, CacheHint hint)
-      : layout(layout),
+  AwqSource(const AwqWeight& weight, int channels, Prefetch prefetch, CacheHint hint)
+      : codes(static_cast<const uint8_t*>(weight.codes.data)),
+        block_bytes(kBlock * 4 * weight.codes.strides[0]),
+        code_bytes(4 * (weight.codes.offset(weight.codes.count - 1) + weight.codes.width)),
+        touches(prefetch.bytes / WeightPrefetch::kTouchBytes),
+        hint(hint),
+        layout(weight.layout),
         row_bytes(channels / 2),
         swizzle_bytes(std::has_single_bit<unsigned>(row_bytes) ? row_bytes : 16),
         scales_offset(kBlock * row_bytes),
         zeros_offset(scales_offset + round_up(layout.groups * 2 * channels, 128)),
         stage_bytes(scales_offset + layout.groups * (2 * channels + row_bytes)),
-        by_group_blocks(ceil_div(group_size, kBlock)),
-        hint(hint),
+        by_group_blocks(ceil_div(weight.group_size, kBlock)),
         scale_groups(layout.groups, 2 * channels),
         zero_groups(layout.groups, row_bytes) {}
 
@@ -42,8 +51,13 @@ struct AwqSource {
   class Reader;
   static constexpr OperandFormat kFormat{WeightKind::kAwq};
 
-  __device__ static WeightPrefetch::Loads prefetch(int /*first_channel*/, int /*first_block*/) {
-    return {};
+  /// A tile's part of a row is short, so the tiles share out the first rows as whole ones.
+  __device__ WeightPrefetch::Loads prefetch(int /*first_channel*/, int first_block) const {
+    return WeightPrefetch::for_each_touch(touches, [&](int touch) -> uint32_t {
+      const int64_t offset = first_block * block_bytes +
+                             int64_t{touch * gridDim.y + blockIdx.y} * WeightPrefetch::kTouchBytes;
+      return offset < code_bytes ? touch_256_bytes(codes + offset, uint64_t(hint)) : 0;
+    });
   }
 
   __device__ void prefetch_maps() const {
