@@ -46,7 +46,7 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
   constexpr double kLoneColumn = 1.12e-3;
   constexpr double kStepsAfterLastLoad = 1.31;
   constexpr double kKilobyteIntoOneSm = 8.3e-3;
-  constexpr double kAwqBlock = 0.058;
+  constexpr double kAwqBlock = 0.071;
   constexpr double kStackedBlock = 0.048;
   constexpr double kStoreOutput = 0.143e-3;
   constexpr double kCluster = 0.26;

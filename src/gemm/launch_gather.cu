@@ -69,6 +69,10 @@ __global__ void __launch_bounds__(kStagingThreads)
   const int first = threadIdx.x * kVector;
   constexpr int kStep = kStagingThreads * kVector;
   auto* const staged = reinterpret_cast<uint16_t*>(shared_base());
+  if (params.order != nullptr) {
+    for (int column = first; column < params.rows.width; column += kStep)
+      prefetch_to_l2(params.order + column);
+  }
   await_inputs();
   for (int row = 0; row < count; ++row) {
     uint16_t* const start = &params.rows.at<uint16_t>(first_row + row, 0);

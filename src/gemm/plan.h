@@ -4,7 +4,8 @@
 #include <utility>
 #include <variant>
 
-#include "gemm/tiling.h"
+#include "gemm/decode_tiling.h"
+#include "gemm/prefill_tiling.h"
 #include "quantern/launch.h"
 #include "runtime/device.h"
 

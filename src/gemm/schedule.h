@@ -2,7 +2,8 @@
 // a GPU.
 #pragma once
 
-#include "gemm/tiling.h"
+#include "gemm/decode_tiling.h"
+#include "gemm/prefill_tiling.h"
 #include "numerics/divisor.h"
 
 namespace quantern {
