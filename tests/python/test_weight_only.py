@@ -176,6 +176,22 @@ def test_strided_input_equals_contiguous(device, width, act_order):
     assert_same_bits(quantern.weight_only_linear(broadcast, weight)[0, 0], expected[0, 0])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "width"),
+    [(12, 12288), (70, 1001), (200, 9000), (2201, 333), (1100, 4100), (12, 120000)],
+)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_act_order_equals_sorting_the_columns(tokens, width, offset):
+    """Sizes that gather a row by several CTAs, in several turns, with other rows, and directly."""
+    x = activations(tokens, width + 8 - width % 8, device="cuda")[:, offset : offset + width]
+    weight = random_weight(48, width, "cuda", act_order=True)
+    out = quantern.weight_only_linear(x, weight.packed())
+    order = weight.g_idx.argsort(stable=True)
+    weight.codes, weight.g_idx = weight.codes[:, order], None
+    assert_same_bits(out, quantern.weight_only_linear(x[:, order], weight.packed()))
+
+
 @pytest.mark.parametrize("tokens", [2, 13, 64, 130])
 def test_nan_stays_in_its_row_or_channel(device, tokens):
     x, weight = activations(tokens, 1000, device=device), random_weight(72, 1000, device, "fp8")
