@@ -112,7 +112,7 @@ Status check_stored(const StoredWeight& stored, const WeightFormat& format,
   pair.group_size = static_cast<int>(format.group_size == WeightFormat::kPerChannel
                                          ? round_up<int64_t>(format.width, kBlock)
                                          : format.group_size);
-  const int64_t groups = ceil_div<int64_t>(format.width, pair.group_size);
+  const auto groups = ceil_div<int64_t>(format.width, pair.group_size);
   QUANTERN_TRY(check_codes(names[0], stored.codes, format, format.width, transposed, pair.codes));
   QUANTERN_TRY(check_matrix({names[1], &stored.scales}, format.scale_dtype, format.channels, groups,
                             transposed, pair.scales));
