@@ -79,6 +79,7 @@ __device__ __forceinline__ void multiply_blocks(Fragment<kColumns>& totals, Dequ
                                               first % kMmaSteps, restarts_sums);
       if (ends_block) {
         fetch();
+        __syncwarp();  // Every lane has read its codes.
         LocalRelease{}(stage.empty_barrier());
       }
       if (!restarts_sums) cute::warpgroup_wait<1>();
