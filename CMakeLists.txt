@@ -39,7 +39,7 @@ add_library(quantern STATIC
   src/gemm/cost.cpp
   src/gemm/cpu.cpp
   src/gemm/plan.cpp
-  src/gemm/plan_block_fp8.cpp
+  src/gemm/plan_direct.cpp
   src/gemm/plan_weight_only.cpp
   src/ops/block_fp8.cpp
   src/ops/gemm_call.cpp
@@ -47,6 +47,7 @@ add_library(quantern STATIC
   src/ops/quantize.cpp
   src/ops/quantized_tensor.cpp
   src/ops/row_op.cpp
+  src/ops/scaled.cpp
   src/ops/weight_only.cpp
   src/rowwise/cpu.cpp
   src/rowwise/dispatch.cpp
@@ -71,6 +72,8 @@ if(QUANTERN_CUDA)
     src/gemm/launch_packed_decode.cu
     src/gemm/launch_packed_prefill.cu
     src/gemm/launch_packing.cu
+    src/gemm/launch_scaled_decode.cu
+    src/gemm/launch_scaled_prefill.cu
     src/rowwise/launch_bf16.cu
     src/rowwise/launch_dequantize.cu
     src/rowwise/launch_fp16.cu

@@ -23,10 +23,7 @@ Tensor gemm_op(const Tensor& a, const Tensor& a_scale, const Tensor& weight,
                int64_t k_offset, int64_t flags) {
   BlockFp8Gemm call{input_view("a", a), input_view("a_scale", a_scale),
                     weight_of(weight, weight_scale, bias, n_offset, k_offset)};
-  call.out = rows_like(call.a, call.weight.codes.shape[0], output_dtype(flags));
-  Tensor out = allocate(call.out);
-  run_with_workspace(call, flags);
-  return out;
+  return run_into_new_tensor(call, call.a, call.weight.codes.shape[0], output_dtype(flags), flags);
 }
 
 void gemm_out_op(const Tensor& out, const Tensor& a, const Tensor& a_scale, const Tensor& weight,
@@ -44,10 +41,7 @@ Tensor linear_op(const Tensor& x, const Tensor& weight, const Tensor& weight_sca
   BlockFp8Linear call{.x = input_view("x", x),
                       .weight = weight_of(weight, weight_scale, bias, n_offset, k_offset),
                       .power_of_two_scales = has(flags, kPowerOfTwoScales)};
-  call.out = rows_like(call.x, call.weight.codes.shape[0], call.x.dtype);
-  Tensor out = allocate(call.out);
-  run_with_workspace(call, flags);
-  return out;
+  return run_into_new_tensor(call, call.x, call.weight.codes.shape[0], call.x.dtype, flags);
 }
 
 void linear_out_op(const Tensor& out, const Tensor& x, const Tensor& weight,

@@ -24,7 +24,15 @@
 namespace quantern::binding {
 namespace {
 
-enum Op : int64_t { kRowOp, kBlockFp8Gemm, kBlockFp8Linear, kWeightOnlyLinear };
+enum Op : int64_t {
+  kRowOp,
+  kBlockFp8Gemm,
+  kBlockFp8Linear,
+  kWeightOnlyLinear,
+  kScaledGemm,
+  kScaledLinear,
+  kUnquantizedLinear
+};
 
 template <class T>
 using Type = std::type_identity<T>;
@@ -125,6 +133,15 @@ class Chain {
         return;
       case kWeightOnlyLinear:
         slots_.emplace_back(call(weight_only_linear, {1, 2}, overlap));
+        return;
+      case kScaledGemm:
+        slots_.emplace_back(call(scaled_gemm, {3, 4}, overlap));
+        return;
+      case kScaledLinear:
+        slots_.emplace_back(call(scaled_linear, {3, 4}, overlap));
+        return;
+      case kUnquantizedLinear:
+        slots_.emplace_back(call(unquantized_linear, {1}, overlap));
         return;
       default:
         refuse();

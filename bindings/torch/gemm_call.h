@@ -22,4 +22,14 @@ void run_with_workspace(Call& call, int64_t flags) {
   }));
 }
 
+/// Gives the call a new output: `channels` of `dtype` for each row of `input`.
+template <class Call>
+Tensor run_into_new_tensor(Call& call, const TensorView& input, int64_t channels, DType dtype,
+                           int64_t flags) {
+  call.out = rows_like(input, channels, dtype);
+  Tensor out = allocate(call.out);
+  run_with_workspace(call, flags);
+  return out;
+}
+
 }  // namespace quantern::binding

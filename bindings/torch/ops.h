@@ -28,10 +28,23 @@ using WeightOnlyFunction = Tensor(const Tensor& x, const Tensor& packed,
                                   const OptionalTensor& order, const OptionalTensor& bias,
                                   int64_t channels, int64_t width, int64_t group_size, int64_t kind,
                                   int64_t flags);
+using ScaledGemmFunction = Tensor(const Tensor& a, const Tensor& a_scale,
+                                  const OptionalTensor& a_zero_point, const Tensor& weight,
+                                  const Tensor& weight_scale, const OptionalTensor& weight_sums,
+                                  const OptionalTensor& bias, int64_t flags);
+using ScaledLinearFunction = Tensor(const Tensor& x, const OptionalTensor& input_scale,
+                                    const OptionalTensor& input_zero_point, const Tensor& weight,
+                                    const Tensor& weight_scale, const OptionalTensor& weight_sums,
+                                    const OptionalTensor& bias, int64_t flags);
+using UnquantizedFunction = Tensor(const Tensor& x, const Tensor& weight,
+                                   const OptionalTensor& bias, int64_t flags);
 
 extern RowOpFunction* const row_op;
 extern GemmFunction* const block_fp8_gemm;
 extern LinearFunction* const block_fp8_linear;
 extern WeightOnlyFunction* const weight_only_linear;
+extern ScaledGemmFunction* const scaled_gemm;
+extern ScaledLinearFunction* const scaled_linear;
+extern UnquantizedFunction* const unquantized_linear;
 
 }  // namespace quantern::binding

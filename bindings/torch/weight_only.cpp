@@ -79,21 +79,13 @@ void dequantize_op(const Tensor& out, const Tensor& packed, const OptionalTensor
       dequantize(weight, output_view("out", out), DeviceScope(weight.bytes.device).stream()));
 }
 
-template <class Call>
-Tensor run_into_new_tensor(Call call, int64_t channels, int64_t flags) {
-  call.out = rows_like(call.x, channels, call.x.dtype);
-  Tensor out = allocate(call.out);
-  run_with_workspace(call, flags);
-  return out;
-}
-
 Tensor linear_op(const Tensor& x, const Tensor& packed, const OptionalTensor& order,
                  const OptionalTensor& bias, int64_t channels, int64_t width, int64_t group_size,
                  int64_t kind, int64_t flags) {
   const WeightFormat format = format_of(channels, width, group_size, kind);
-  return run_into_new_tensor(WeightOnlyLinear{input_view("x", x), packed_of(packed, order, format),
-                                              input_view("bias", bias)},
-                             channels, flags);
+  WeightOnlyLinear call{input_view("x", x), packed_of(packed, order, format),
+                        input_view("bias", bias)};
+  return run_into_new_tensor(call, call.x, channels, call.x.dtype, flags);
 }
 
 void linear_out_op(const Tensor& out, const Tensor& x, const Tensor& packed,
@@ -117,8 +109,8 @@ AwqLinear awq_call(const Tensor& x, const Tensor& qweight, const Tensor& scales,
 
 Tensor awq_op(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& qzeros,
               const OptionalTensor& bias, int64_t group_size, int64_t flags) {
-  const AwqLinear call = awq_call(x, qweight, scales, qzeros, bias, group_size);
-  return run_into_new_tensor(call, 8 * call.qweight.shape[1], flags);
+  AwqLinear call = awq_call(x, qweight, scales, qzeros, bias, group_size);
+  return run_into_new_tensor(call, call.x, 8 * call.qweight.shape[1], call.x.dtype, flags);
 }
 
 void awq_out_op(const Tensor& out, const Tensor& x, const Tensor& qweight, const Tensor& scales,

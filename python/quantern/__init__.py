@@ -15,6 +15,7 @@ from quantern.rows import (
     rms_norm,
     silu_mul,
 )
+from quantern.scaled import linear, scaled_gemm, scaled_linear, weight_sums
 from quantern.weight_only.layouts import Awq, CompressedTensors, Fp8Block, Fp8Channel, Gptq, Layout
 from quantern.weight_only.ops import awq_linear, weight_only_linear
 from quantern.weight_only.packed import PackedWeight
@@ -41,6 +42,7 @@ __all__ = [
     "gelu_mul",
     "hadamard",
     "is_batch_invariant",
+    "linear",
     "nn",
     "quantize_block_fp8",
     "quantize_channels",
@@ -48,7 +50,10 @@ __all__ = [
     "quantize_rows",
     "quantize_weight",
     "rms_norm",
+    "scaled_gemm",
+    "scaled_linear",
     "set_batch_invariant",
     "silu_mul",
     "weight_only_linear",
+    "weight_sums",
 ]

@@ -13,9 +13,12 @@ ROW_OP = ops.row_op.default
 GEMM = ops.block_fp8_gemm.default
 LINEAR = ops.block_fp8_linear.default
 WEIGHT_ONLY = ops.weight_only_linear.default
+SCALED_GEMM = ops.scaled_gemm.default
+SCALED_LINEAR = ops.scaled_linear.default
+UNQUANTIZED = ops.linear.default
 CHAIN = ops.chain.default
 # In the order of their numbers.
-STEP_OPS = (ROW_OP, GEMM, LINEAR, WEIGHT_ONLY)
+STEP_OPS = (ROW_OP, GEMM, LINEAR, WEIGHT_ONLY, SCALED_GEMM, SCALED_LINEAR, UNQUANTIZED)
 
 _TYPES = {op: [str(argument.type) for argument in op._schema.arguments] for op in STEP_OPS}
 _INPUT = "input"

@@ -97,6 +97,33 @@ def _awq_linear(x: Tensor, qweight: Tensor, *arguments: Any) -> Tensor:
     return rows_like(x, 8 * qweight.shape[1], x.dtype)
 
 
+@torch.library.register_fake("quantern::scaled_gemm")
+def _scaled_gemm(
+    a: Tensor, a_scale: Tensor, a_zero_point: Tensor | None, weight: Tensor, *arguments: Any
+) -> Tensor:
+    _check_one_device(a, a_scale, a_zero_point, weight, *arguments)
+    return rows_like(a, weight.shape[0], _flags.output_dtype(arguments[-1]))
+
+
+@torch.library.register_fake("quantern::scaled_linear")
+def _scaled_linear(
+    x: Tensor, scale: Tensor | None, zero_point: Tensor | None, weight: Tensor, *arguments: Any
+) -> Tensor:
+    _check_one_device(x, scale, zero_point, weight, *arguments)
+    return rows_like(x, weight.shape[0], x.dtype)
+
+
+@torch.library.register_fake("quantern::linear")
+def _unquantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, flags: int) -> Tensor:
+    _check_one_device(x, weight, bias)
+    return rows_like(
+        x, weight.shape[0], torch.float32 if flags & _flags.FLOAT32_OUTPUT else x.dtype
+    )
+
+
+@torch.library.register_fake("quantern::scaled_gemm_out")
+@torch.library.register_fake("quantern::scaled_linear_out")
+@torch.library.register_fake("quantern::linear_out")
 @torch.library.register_fake("quantern::pack_weight")
 @torch.library.register_fake("quantern::unpack_weight")
 @torch.library.register_fake("quantern::dequantize_weight")

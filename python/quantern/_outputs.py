@@ -33,6 +33,15 @@ def _column_major(
     return codes.new_empty_strided((*codes.shape[:-1], width), (*strides, pitch), dtype=dtype)
 
 
+def token_quantizer(
+    code_dtype: torch.dtype, static: bool, zero_points: bool
+) -> tuple[int, int, int, int]:
+    """The last arguments of the row op inside a scaled linear: its grid, and its flags."""
+    flags = _flags.INT8_CODES if code_dtype == torch.int8 else _flags.FP8_CODES
+    flags += _flags.ZERO_POINTS if zero_points else 0
+    return (0, 0, 0, flags + _flags.STATIC_SCALES) if static else (1, WHOLE, 0, flags)
+
+
 def output_dtypes(flags: int) -> dict[str, torch.dtype]:
     """What a row op's quantizer writes, by name. It is empty without a quantizer."""
     if not flags & _flags.CODES:

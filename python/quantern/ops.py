@@ -16,6 +16,21 @@ def gemm_flags(overlap: Overlap, power_of_two_scales: bool = False) -> int:
     return flags + _flags.BATCH_INVARIANT if options.is_batch_invariant() else flags
 
 
+def check_out_dtype(out_dtype: torch.dtype | None, out: Tensor | None) -> None:
+    if out is not None and out_dtype not in (None, out.dtype):
+        raise ValueError(f"out has dtype {out.dtype}, expected out_dtype, {out_dtype}")
+
+
+def output_flags(out_dtype: torch.dtype | None, out: Tensor | None, bias: Tensor | None) -> int:
+    """For a GEMM of quantized input, which does not tell the output's dtype."""
+    if out_dtype not in (None, torch.bfloat16, torch.float16):
+        raise ValueError(f"out_dtype is {out_dtype}, expected torch.bfloat16 or torch.float16")
+    check_out_dtype(out_dtype, out)
+    if out_dtype is None and bias is not None:
+        out_dtype = bias.dtype
+    return _flags.FLOAT16_OUTPUT if out_dtype == torch.float16 else 0
+
+
 def block_fp8_gemm(
     a: Tensor,
     a_scale: Tensor,
@@ -34,18 +49,12 @@ def block_fp8_gemm(
     `out_dtype` is bfloat16 or float16; by default that of `out` or `bias`, or else bfloat16. The
     offsets are where a shard of a weight starts within its first scale block.
     """
-    if out_dtype not in (None, torch.bfloat16, torch.float16):
-        raise ValueError(f"out_dtype is {out_dtype}, expected torch.bfloat16 or torch.float16")
     operands = (a, a_scale, weight, weight_scale, bias, n_offset, k_offset)
+    flags = gemm_flags(overlap) + output_flags(out_dtype, out, bias)
     if out is None:
-        if out_dtype is None and bias is not None:
-            out_dtype = bias.dtype
-        float16 = _flags.FLOAT16_OUTPUT if out_dtype == torch.float16 else 0
-        result: Tensor = _gemm(*operands, gemm_flags(overlap) + float16)
+        result: Tensor = _gemm(*operands, flags)
         return result
-    if out_dtype not in (None, out.dtype):
-        raise ValueError(f"out has dtype {out.dtype}, expected out_dtype, {out_dtype}")
-    _library.ops.block_fp8_gemm_out(out, *operands, gemm_flags(overlap))
+    _library.ops.block_fp8_gemm_out(out, *operands, flags)
     return out
 
 

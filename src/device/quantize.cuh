@@ -90,4 +90,22 @@ __device__ __forceinline__ Codes encode(const Vector<T>& vector, Coding coding, 
   return codes;
 }
 
+/// For any scale and zero point. `given(i)` is the pair of those for value i.
+template <class T, class Given>
+__device__ __forceinline__ Codes encode_slowly(const Vector<T>& vector, bool fp8, Given given) {
+  Floats values = widen(vector);
+  uint64_t codes = 0;
+  // Shifting the values along keeps this loop short, and them in registers.
+#pragma unroll 1
+  for (int i = 0; i < kVector; ++i) {
+    const auto [scale, zero_point] = given(i);
+    const float quotient = values.at[0] / scale;
+    const uint8_t code = fp8 ? fp8_pair(quotient, 0) : int8_code(quotient, zero_point);
+    codes = codes >> 8 | uint64_t{code} << 56;
+#pragma unroll
+    for (int j = 1; j < kVector; ++j) values.at[j - 1] = values.at[j];
+  }
+  return reinterpret_bits<Codes>(codes);
+}
+
 }  // namespace quantern

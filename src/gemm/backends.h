@@ -8,13 +8,18 @@
 
 namespace quantern {
 
-void gemm_on_cpu(const GemmProblem& problem);
+void gemm_on_cpu(const BlockFp8Problem& problem);
+void gemm_on_cpu(const ScaledProblem& problem);
 void gemm_on_cpu(const WeightOnlyProblem& problem);
 void word_task_on_cpu(const WordTask& any_task);
 
-Status launch_gemm(const GemmProblem& problem, const DecodeTiling& tiling, Device device,
+Status launch_gemm(const BlockFp8Problem& problem, const DecodeTiling& tiling, Device device,
                    const Launch& launch);
-Status launch_gemm(const GemmProblem& problem, const PrefillTiling& tiling, Device device,
+Status launch_gemm(const BlockFp8Problem& problem, const PrefillTiling& tiling, Device device,
+                   const Launch& launch);
+Status launch_gemm(const ScaledProblem& problem, const DecodeTiling& tiling, Device device,
+                   const Launch& launch);
+Status launch_gemm(const ScaledProblem& problem, const PrefillTiling& tiling, Device device,
                    const Launch& launch);
 Status launch_gemm(const WeightOnlyProblem& problem, const DecodeTiling& tiling, Device device,
                    const Launch& launch);

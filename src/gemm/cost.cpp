@@ -15,6 +15,10 @@ double soft_maximum(double a, double b, double c = 0) {
   return std::cbrt(a * a * a + b * b * b + c * c * c);
 }
 
+double quantizer_microseconds(const GemmShape& shape) {
+  return shape.follows_quantizer ? kQuantizerKernel : 0;
+}
+
 double weight_microseconds(const GemmShape& shape, const DeviceFacts& device) {
   constexpr double kAchievedShare = 0.94;
   return 1.0 * shape.channels * shape.k_blocks * shape.format.channel_bytes /
@@ -82,12 +86,13 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
              : total;
 }
 
-double block_fp8_decode(const DecodeTiling& tiling, const GemmShape& shape,
-                        const DeviceFacts& device) {
+double direct_decode(const DecodeTiling& tiling, const GemmShape& shape,
+                     const DeviceFacts& device) {
   constexpr double kLaunchAndStore = 1.21;
   constexpr double kBytesIntoOneSm = 51e3;  // Per microsecond, with the window's worth in flight.
   constexpr double kStep = 0.2;
   constexpr double kQuantizeGroup = 0.0185;
+  constexpr double kSurveyGroup = 0.008;
   constexpr double kLoadGroup = 0.0006;
   constexpr double kWidestVariant = 0.2;
   constexpr double kExtraWarpgroup = 0.15;
@@ -101,7 +106,11 @@ double block_fp8_decode(const DecodeTiling& tiling, const GemmShape& shape,
   const double groups = blocks * tiling.tokens;
   const double streaming = std::max(weight_microseconds(shape, device),
                                     waves * blocks * tiling.channels * kBlock / kBytesIntoOneSm);
-  const double quantizing = tiling.quantizes ? waves * groups * kQuantizeGroup : kQuantizerKernel;
+  // A token's scale takes a look at all of its row, whatever the CTA's part of K.
+  const double surveyed = shape.format.scales_totals() ? 1.0 * shape.k_blocks * tiling.tokens : 0;
+  const double quantizing = tiling.quantizes
+                                ? waves * (groups * kQuantizeGroup + surveyed * kSurveyGroup)
+                                : quantizer_microseconds(shape);
 
   double total = kLaunchAndStore +
                  soft_maximum(kFirstByteLatency + streaming, quantizing + waves * steps * kStep);
@@ -134,7 +143,7 @@ bool preloads_beside_predecessor(const DecodeTiling& tiling, const GemmShape& sh
 double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
                              const DeviceFacts& device) {
   return shape.format.in_registers() ? weight_only_decode(tiling, shape, device)
-                                     : block_fp8_decode(tiling, shape, device);
+                                     : direct_decode(tiling, shape, device);
 }
 
 double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape,
@@ -166,9 +175,9 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
   const double l2 = tiles * shape.k_blocks * loaded_rows * kBlock / 1e6 *
                     (tiling.splits > 1 ? kL2MegabyteWhenSplit : kL2Megabyte);
   // With one row of tiles, the quantizer's time is time for the weights to arrive.
-  const double overlapped = shape.tokens <= kMmaRows ? kQuantizerKernel : 0;
+  const double overlapped = shape.tokens <= kMmaRows ? quantizer_microseconds(shape) : 0;
 
-  double total = kLaunch + kQuantizerKernel - overlapped +
+  double total = kLaunch + quantizer_microseconds(shape) - overlapped +
                  soft_maximum(kFirstByteLatency + streaming, overlapped + math, l2) +
                  waves * tile.tokens * tile.channels * kStoreOutput *
                      (tile.store_rounds > 1 ? kRoundsSlowdown : 1.0);

@@ -14,18 +14,32 @@ constexpr int kTileChannels = kStripChannels;
 using Block = std::array<float, kBlock>;
 
 /// One K block of a row, with zeros where the row ends inside it.
+template <class Bits, class Decode>
+void decode_block(const Rows& rows, int row, int first_column, Block& values, Decode decode) {
+  const Bits* codes = &rows.at<Bits>(row, 0);
+  const int begin = std::max(first_column, 0);
+  const int end = std::min(first_column + kBlock, rows.width);
+  if (end - begin < kBlock) values.fill(0);
+  for (int column = begin; column < end; ++column) {
+    values[column - first_column] = decode(codes[column * rows.column_stride]);
+  }
+}
+
 void decode_block(const Rows& rows, int row, int first_column, Block& values) {
   static const auto kValueOfCode = [] {
     std::array<float, 256> table{};
     for (uint32_t code = 0; code < table.size(); ++code) table[code] = Float8E4M3::decode(code);
     return table;
   }();
-  const uint8_t* codes = &rows.at<uint8_t>(row, 0);
-  const int begin = std::max(first_column, 0);
-  const int end = std::min(first_column + kBlock, rows.width);
-  if (end - begin < kBlock) values.fill(0);
-  for (int column = begin; column < end; ++column) {
-    values[column - first_column] = kValueOfCode[codes[column * rows.column_stride]];
+  if (rows.dtype == DType::kFloat8E4M3) {
+    decode_block<uint8_t>(rows, row, first_column, values,
+                          [](uint8_t code) { return kValueOfCode[code]; });
+  } else if (rows.dtype == DType::kInt8) {
+    decode_block<int8_t>(rows, row, first_column, values,
+                         [](int8_t code) { return static_cast<float>(code); });
+  } else {
+    decode_block<uint16_t>(rows, row, first_column, values,
+                           [&](const uint16_t& bits) { return read_float(&bits, rows.dtype, 0); });
   }
 }
 
@@ -44,11 +58,14 @@ float dot(const Block& a, const Block& b) {
 
 using Strip = std::array<Block, kTileChannels>;
 
-/// Block-FP8 operands, as values and the scale of their product.
-struct BlockFp8Blocks {
-  const GemmProblem& problem;
+/// The operands of a direct kind, as values.
+template <class Scales>
+struct DirectBlocks {
+  const DirectProblem<Scales>& problem;
 
-  [[nodiscard]] int count() const { return problem.weight_scales.blocks; }
+  [[nodiscard]] int count() const {
+    return ceil_div(problem.k_offset + problem.weights.width, kBlock);
+  }
 
   void decode_weights(int first_channel, int channels, int block, Strip& values) const {
     for (int channel = 0; channel < channels; ++channel) {
@@ -60,16 +77,42 @@ struct BlockFp8Blocks {
     decode_block(problem.tokens, token, first_column(block), values);
   }
 
-  [[nodiscard]] float scale(int token, int channel, int block) const {
-    return problem.token_scales.values(token, block) *
-           problem.weight_scales.values((problem.n_offset + channel) / kBlock, block);
-  }
-
   [[nodiscard]] int first_column(int block) const { return block * kBlock - problem.k_offset; }
 };
 
+/// How the sums of blocks become an output, where they only need adding up.
+struct PlainTotals {
+  using Total = float;
+
+  static float scale(int /*token*/, int /*channel*/, int /*block*/) { return 1; }
+  static float finish(float total, int /*token*/, int /*channel*/) { return total; }
+};
+
+struct BlockFp8Blocks : DirectBlocks<BlockFp8Scales>, PlainTotals {
+  [[nodiscard]] float scale(int token, int channel, int block) const {
+    return problem.scales.tokens.values(token, block) *
+           problem.scales.weights.values((problem.n_offset + channel) / kBlock, block);
+  }
+};
+
+struct ScaledBlocks : DirectBlocks<TotalScales>, PlainTotals {
+  /// FP32 holds the sum of an INT8 block exactly, and this their total.
+  using Total = double;
+
+  [[nodiscard]] float finish(double total, int token_index, int channel_index) const {
+    if (!problem.scales.channels.present()) return static_cast<float>(total);
+    const TotalScales::Token token = problem.scales.token(token_index);
+    const TotalScales::Channel channel = problem.scales.channel(channel_index);
+    const float sum =
+        problem.weights.dtype == DType::kInt8
+            ? centered(static_cast<int32_t>(total), token.zero_point, channel.weight_sum)
+            : static_cast<float>(total);
+    return scaled(sum, token.scale, channel.scale);
+  }
+};
+
 /// Weight-only operands. The weights stay in FP32, which is exact for all but the widest scales.
-struct WeightOnlyBlocks {
+struct WeightOnlyBlocks : PlainTotals {
   const WeightOnlyProblem& problem;
 
   [[nodiscard]] int count() const { return problem.weight.layout.blocks(); }
@@ -109,8 +152,6 @@ struct WeightOnlyBlocks {
                       : 0.0F;
     }
   }
-
-  static float scale(int /*token*/, int /*channel*/, int /*block*/) { return 1; }
 };
 
 template <class Blocks>
@@ -118,7 +159,7 @@ void compute_tile(const Blocks& blocks, int first_token, int first_channel) {
   const GemmOutput& out = blocks.problem.out;
   const int tokens = std::min(kTileTokens, out.tokens - first_token);
   const int channels = std::min(kTileChannels, out.channels - first_channel);
-  std::array<std::array<float, kTileChannels>, kTileTokens> totals{};
+  std::array<std::array<typename Blocks::Total, kTileChannels>, kTileTokens> totals{};
   Strip weights;
   Block token_values;
 
@@ -137,8 +178,14 @@ void compute_tile(const Blocks& blocks, int first_token, int first_channel) {
                            ? 0.0F
                            : read_float(&out.bias(0, first_channel + channel), out.dtype, 0);
     for (int token = 0; token < tokens; ++token) {
-      out.values(first_token + token, first_channel + channel) =
-          encode_16bit(totals[token][channel] + bias, out.dtype);
+      const int row = first_token + token;
+      const int column = first_channel + channel;
+      const float value = blocks.finish(totals[token][channel], row, column) + bias;
+      if (out.wide) {
+        out.wide_value(row, column) = value;
+      } else {
+        out.values(row, column) = encode_16bit(value, out.dtype);
+      }
     }
   }
 }
@@ -168,8 +215,9 @@ void for_each_word(const Task& task) {
 
 }  // namespace
 
-void gemm_on_cpu(const GemmProblem& problem) { compute_tiles(BlockFp8Blocks{problem}); }
-void gemm_on_cpu(const WeightOnlyProblem& problem) { compute_tiles(WeightOnlyBlocks{problem}); }
+void gemm_on_cpu(const BlockFp8Problem& problem) { compute_tiles(BlockFp8Blocks{{problem}, {}}); }
+void gemm_on_cpu(const ScaledProblem& problem) { compute_tiles(ScaledBlocks{{problem}, {}}); }
+void gemm_on_cpu(const WeightOnlyProblem& problem) { compute_tiles(WeightOnlyBlocks{{}, problem}); }
 
 void word_task_on_cpu(const WordTask& any_task) {
   std::visit([](const auto& task) { for_each_word(task); }, any_task);

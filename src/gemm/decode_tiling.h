@@ -14,6 +14,8 @@ inline constexpr int kMaxScaledSumColumns = 32;
 inline constexpr int kMaxDecodeWarpgroups = 4;
 /// A warpgroup quantizes 16 groups at a time, and a thread stays with one token.
 inline constexpr int kMaxQuantizedTokens = 16;
+/// A token that is quantized as a whole has an extent, a scale and a zero point.
+inline constexpr int kTokenRecordBytes = 16;
 
 /// A CTA computes `channels` x `tokens` outputs over 1/`splits` of K, in steps of
 /// blocks_per_step().
@@ -29,10 +31,10 @@ struct DecodeTiling {
   int least_columns = kLeastDecodeColumns;
 
   // The rest changes no result.
-  /// The math warps quantize 16-bit tokens for block FP8, and keep all their codes.
+  /// The math warps quantize 16-bit tokens for a direct kind, and keep all their codes.
   bool quantizes = false;
   int weight_steps = 0;  ///< The depth of the weight ring, which has a stage per step and K group.
-  int token_steps = 0;   ///< Likewise. For block FP8, the token ring has a stage per step.
+  int token_steps = 0;   ///< Likewise. For a direct kind, the token ring has a stage per step.
   /// Steps of weights in flight. Requests beyond what keeps DRAM busy only queue up, in front of
   /// the latency-bound accesses of this kernel and of the previous one.
   int window_steps = 0;
@@ -110,7 +112,7 @@ struct DecodeLayout {
     weights.stages = tiling.weight_steps * tiling.k_groups;
     const int mma_reach = tiling.format.in_registers()
                               ? take_joint_stages(tiling, arena)
-                              : take_block_fp8_stages(tiling, k_blocks, arena);
+                              : take_direct_stages(tiling, k_blocks, arena);
     arena.grow_to(inboxes + ceil_div(strips, tiling.splits) * (tiling.splits - 1) * strip_bytes);
 
     weights.controls = arena.take(weights.stages * weights.control_bytes);
@@ -124,8 +126,7 @@ struct DecodeLayout {
  private:
   // Both return how far wgmma reads. Its results from past the last stage are dropped.
 
-  constexpr int take_block_fp8_stages(const DecodeTiling& tiling, int k_blocks,
-                                      SharedArena& arena) {
+  constexpr int take_direct_stages(const DecodeTiling& tiling, int k_blocks, SharedArena& arena) {
     const int blocks = tiling.steps(k_blocks) * tiling.blocks_per_step();
     // wgmma reads at least 8 token rows. An odd count spreads a group's stores over all banks.
     const int token_rows = (blocks * tiling.tokens + 7) | 1;
@@ -141,8 +142,12 @@ struct DecodeLayout {
       tokens.code_bytes = tiling.step_token_bytes();
       tokens.codes = arena.take_swizzled(tokens.stages * tokens.code_bytes);
     }
-    weight_scales = arena.take(blocks * tiling.weight_scale_rows() * 4);
-    token_scales = arena.take(token_rows * 4);
+    if (tiling.format.kind == WeightKind::kBlockFp8) {
+      weight_scales = arena.take(blocks * tiling.weight_scale_rows() * 4);
+      token_scales = arena.take(token_rows * 4);
+    } else if (tiling.quantizes) {
+      token_scales = arena.take(kMaxQuantizedTokens * kTokenRecordBytes);
+    }
     return mma_reach;
   }
 

@@ -25,7 +25,7 @@ std::optional<DecodeTiling> with_rings(DecodeTiling tiling, int k_blocks, int by
 
 GemmPlan plan_gemm(const PlanRequest& request, const DeviceFacts& device) {
   return request.shape.format.in_registers() ? plan_weight_only(request, device)
-                                             : plan_block_fp8(request, device);
+                                             : plan_direct(request, device);
 }
 
 const GemmPlan& remembered_plan(const PlanRequest& request, Device device,

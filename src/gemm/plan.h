@@ -18,6 +18,9 @@ struct GemmShape {
   int k_blocks = 0;
   int n_offset = 0;
   OperandFormat format;
+  /// For a direct kind: to plan for a call that quantizes its tokens. One that brings codes does so
+  /// too, where it would otherwise sum in another order and round differently.
+  bool follows_quantizer = true;
 
   friend bool operator==(const GemmShape&, const GemmShape&) = default;
 };

@@ -47,7 +47,7 @@ int slot_bytes(const DeviceFacts& device, int ctas);
 /// Gives the rings all the depth that `bytes` allow, or nothing if that is too little to run.
 std::optional<DecodeTiling> with_rings(DecodeTiling tiling, int k_blocks, int bytes);
 
-GemmPlan plan_block_fp8(const PlanRequest& request, const DeviceFacts& device);
+GemmPlan plan_direct(const PlanRequest& request, const DeviceFacts& device);
 GemmPlan plan_weight_only(const PlanRequest& request, const DeviceFacts& device);
 
 }  // namespace quantern

@@ -7,7 +7,7 @@
 
 namespace quantern {
 
-// ------------------------------------------------------------------------------------- block FP8
+// ---------------------------------------------------------------------------------- direct kinds
 
 inline constexpr int kPrefillMathWarps = 8;
 
@@ -20,7 +20,8 @@ struct PrefillTile {
   int store_rounds = 1;
 
   [[nodiscard]] constexpr int k_groups() const { return 2 * kMmaRows / tokens; }
-  /// wgmma's width: a tile's totals and one wgmma's sums must fit a thread's registers.
+  /// wgmma's width for block FP8: a tile's totals and one wgmma's sums must fit a thread's
+  /// registers.
   [[nodiscard]] constexpr int mma_columns() const {
     return channels > 192 ? channels / 2 : channels;
   }
@@ -62,23 +63,32 @@ inline constexpr std::array<PrefillTile, 17> kPrefillTiles{{
 }};
 
 struct PrefillLayout {
-  /// A stage holds weight codes then token codes, and token scales then a weight scale per run.
+  /// A stage holds weight codes then token codes. For block FP8, its control record has token
+  /// scales then a weight scale per run.
   RingLayout ring;
+  /// Where totals are scaled: one control record, with each channel's scale and weight sum.
+  RingLayout channels;
   int staging = 0;  ///< A part for each math warp.
   int warp_staging_bytes = 0;
   int inbox_barriers = 0;  ///< One for each math warp. The inboxes reuse the ring.
   int bytes = 0;
 
-  explicit constexpr PrefillLayout(PrefillTile tile)
+  explicit constexpr PrefillLayout(PrefillTile tile, OperandFormat format = {})
       : warp_staging_bytes(kWarpRows * tile.channels * 2 / tile.store_rounds) {
     SharedArena arena;
     ring.stages = tile.stages;
     ring.code_bytes = (tile.channels + tile.tokens) * kBlock;
     ring.codes = arena.take_swizzled(ring.stages * ring.code_bytes);
     staging = arena.take_swizzled(tile.tokens / kWarpRows * warp_staging_bytes);
-    ring.control_bytes += round_up(4 * (tile.tokens + tile.channels / tile.scale_run()), 16);
-    ring.controls = arena.take(ring.stages * ring.control_bytes);
     inbox_barriers = arena.take(kPrefillMathWarps * 8);
+    if (format.kind == WeightKind::kBlockFp8) {
+      ring.control_bytes += round_up(4 * (tile.tokens + tile.channels / tile.scale_run()), 16);
+    } else if (format.scales_totals()) {
+      channels.stages = 1;
+      channels.control_bytes += 8 * tile.channels;
+      channels.controls = arena.take(channels.control_bytes);
+    }
+    ring.controls = arena.take(ring.stages * ring.control_bytes);
     bytes = arena.size();
   }
 

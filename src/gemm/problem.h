@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/packing.h"
+#include "gemm/scales.h"
 #include "gemm/tiling.h"
 #include "runtime/rows.h"
 
@@ -14,28 +15,39 @@ struct GemmOutput {
   int tokens = 0;
   int channels = 0;
   bool vectorizable = false;
+  bool wide = false;  ///< The values are FP32, and only the bias has `dtype`.
 
+  [[nodiscard]] bool empty() const { return tokens == 0 || channels == 0; }
   /// TMA stores whole, aligned 16-byte units.
-  [[nodiscard]] bool takes_tma() const { return vectorizable && channels % 8 == 0; }
+  [[nodiscard]] bool takes_tma() const { return vectorizable && channels % 8 == 0 && !wide; }
+  [[nodiscard]] QUANTERN_HOST_DEVICE float& wide_value(int token, int channel) const {
+    return reinterpret_cast<float*>(values.data)[token * values.row_stride + channel];
+  }
 };
 
-/// FP32 scales, a column per K block.
-struct BlockScales {
-  Matrix<const float> values;
-  int rows = 0;
-  int blocks = 0;
-};
-
-struct GemmProblem {
-  Rows tokens;  ///< FP8 codes, or 16-bit values for a kernel that quantizes them itself.
-  BlockScales token_scales;
+/// Weights that wgmma reads as they are stored.
+template <class Scales>
+struct DirectProblem {
+  Rows
+      tokens;  ///< In the weights' dtype, or 16-bit values for a kernel that quantizes them itself.
   Rows weights;
-  BlockScales weight_scales;
+  Scales scales;
   GemmOutput out;
   int n_offset = 0;
   int k_offset = 0;
-  bool power_of_two_scales = false;
+
+  [[nodiscard]] int blocks() const { return ceil_div(k_offset + as_bytes(weights).width, kBlock); }
 };
+
+using BlockFp8Problem = DirectProblem<BlockFp8Scales>;
+/// 16-bit weights have no scales.
+using ScaledProblem = DirectProblem<TotalScales>;
+
+constexpr OperandFormat format_of(const BlockFp8Problem& /*problem*/) { return {}; }
+constexpr OperandFormat format_of(const ScaledProblem& problem) {
+  if (problem.weights.dtype == DType::kFloat8E4M3) return {WeightKind::kFp8};
+  return {problem.weights.dtype == DType::kInt8 ? WeightKind::kInt8 : WeightKind::k16Bit};
+}
 
 constexpr OperandFormat format_of(const PackedLayout& layout,
                                   WeightKind kind = WeightKind::kPacked) {

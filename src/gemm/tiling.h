@@ -57,16 +57,24 @@ struct RingLayout {
 };
 
 enum class WeightKind {
-  kBlockFp8,  ///< wgmma reads it from shared memory.
-  kPacked,    ///< See packed_layout.h. It is dequantized into registers, and tokens are 16-bit.
-  kAwq,       ///< Likewise, from the layout of a checkpoint.
+  // Direct kinds, which wgmma reads from shared memory. Their K block is 128 bytes.
+  kBlockFp8,
+  kFp8,  ///< Scaled by token and channel, once all of K is summed.
+  kInt8,
+  k16Bit,
+  // These are dequantized into registers, and their tokens are 16-bit.
+  kPacked,  ///< See packed_layout.h.
+  kAwq,     ///< As a checkpoint stores it.
 };
 
 struct OperandFormat {
   WeightKind kind = WeightKind::kBlockFp8;
   int channel_bytes = kBlock;  ///< What one channel of a K block takes in the ring.
 
-  [[nodiscard]] constexpr bool in_registers() const { return kind != WeightKind::kBlockFp8; }
+  [[nodiscard]] constexpr bool in_registers() const { return kind >= WeightKind::kPacked; }
+  [[nodiscard]] constexpr bool scales_totals() const {
+    return kind == WeightKind::kFp8 || kind == WeightKind::kInt8;
+  }
   /// The 128-byte rows that a token has in a K block.
   [[nodiscard]] constexpr int token_parts() const { return in_registers() ? 2 : 1; }
   /// A tile's channels are a multiple of this.

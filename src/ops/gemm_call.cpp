@@ -6,22 +6,24 @@ namespace quantern {
 
 Status check_product(const Argument& input, int channels, int width,
                      const std::optional<TensorView>& bias, const TensorView& out,
-                     GemmOutput& result) {
+                     GemmOutput& result, bool may_be_wide) {
   QUANTERN_TRY(input.check_rows_like(*input.tensor, width));
   const Argument output{"out", &out};
-  QUANTERN_TRY(output.check({DType::kBFloat16, DType::kFloat16}));
+  QUANTERN_TRY(may_be_wide ? output.check({input.tensor->dtype, DType::kFloat32})
+                           : output.check({DType::kBFloat16, DType::kFloat16}));
   QUANTERN_TRY(output.check_rows_like(*input.tensor, channels));
   const Rows rows = rows_of(out);
   QUANTERN_TRY(output.check_layout(rows.evenly_spaced() && rows.column_stride == 1,
                                    "rows must be dense and evenly spaced"));
   result = {.values = rows.matrix<uint16_t>(),
-            .dtype = out.dtype,
+            .dtype = may_be_wide ? input.tensor->dtype : out.dtype,
             .tokens = rows.count,
             .channels = rows.width,
-            .vectorizable = rows.vectorizable()};
+            .vectorizable = rows.vectorizable(),
+            .wide = out.dtype == DType::kFloat32};
   if (bias) {
     const Argument argument{"bias", &*bias};
-    QUANTERN_TRY(argument.check({out.dtype}));
+    QUANTERN_TRY(argument.check({result.dtype}));
     QUANTERN_TRY(argument.check_shape({channels}));
     result.bias = rows_of(*bias).matrix<const uint16_t>();
   }

@@ -1,4 +1,4 @@
-// The checks that all GEMM calls share.
+// The checks and steps that all GEMM calls share.
 #pragma once
 
 #include "gemm/problem.h"
@@ -8,12 +8,35 @@
 namespace quantern {
 
 /// Checks the shapes that a weight [channels, width] implies for the input, the bias and the
-/// output.
+/// output. If that `may_be_wide`, it has FP32 or the dtype of the input, which the bias has too.
 Status check_product(const Argument& input, int channels, int width,
                      const std::optional<TensorView>& bias, const TensorView& out,
-                     GemmOutput& result);
+                     GemmOutput& result, bool may_be_wide = false);
 
 Status check_workspace(const Workspace& workspace, int64_t needed_bytes, Arguments inputs,
                        const TensorView& out);
+
+// A Job is a call whose arguments have passed the checks of `prepare(call, job)`.
+
+template <class Job, class Call>
+Status size_workspace(const Call& call, int64_t& bytes) {
+  Job job;
+  QUANTERN_TRY(prepare(call, job));
+  bytes = job.workspace_bytes();
+  return {};
+}
+
+template <class Job, class Call>
+Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
+  Job job;
+  QUANTERN_TRY(prepare(call, job));
+  if (job.problem.out.empty()) return {};
+  Workspace workspace;
+  if (job.workspace_bytes() > 0) {
+    workspace = allocate(job.workspace_bytes());
+    QUANTERN_TRY(check_workspace(workspace, job.workspace_bytes(), job.inputs, call.out));
+  }
+  return execute(job, static_cast<uint8_t*>(workspace.data), call.options.launch);
+}
 
 }  // namespace quantern

@@ -21,7 +21,6 @@ struct Job {
   std::optional<PackWord> packing;
   bool gathers = false;
 
-  [[nodiscard]] bool empty() const { return problem.out.tokens == 0 || problem.out.channels == 0; }
   [[nodiscard]] int64_t weight_bytes() const { return packing ? problem.weight.layout.bytes() : 0; }
   [[nodiscard]] int64_t gathered_pitch() const { return round_up(problem.tokens.width, kVector); }
   [[nodiscard]] int64_t workspace_bytes() const {
@@ -48,7 +47,7 @@ Status check_activations(const Call& call, Job& job) {
 
 void plan(const GemmOptions& options, Job& job) {
   if constexpr (kBuiltWithCuda) {
-    if (job.empty() || !job.device.is_cuda()) return;
+    if (job.problem.out.empty() || !job.device.is_cuda()) return;
     const auto& [tokens, weight, out] = job.problem;
     const GemmShape shape{
         out.tokens, out.channels, weight.layout.blocks(), 0,
@@ -86,7 +85,7 @@ Status prepare(const AwqLinear& call, Job& job) {
       {"qweight", "scales", "qzeros"}, true, packing));
   job.problem.weight = packing.packed;
   QUANTERN_TRY(check_activations(call, job));
-  if (job.empty()) return {};
+  if (job.problem.out.empty()) return {};
 
   const AwqWeight awq{packing.packed.layout, rows_of(call.qweight), rows_of(call.scales),
                       rows_of(call.qzeros), packing.group_size};
@@ -118,26 +117,7 @@ Status launch_job(Job& job, uint8_t* gathered, Launch launch) {
                  : launch_plan(problem, job.plan, job.device, launch);
 }
 
-template <class Call>
-Status size_workspace(const Call& call, int64_t& bytes) {
-  Job job;
-  QUANTERN_TRY(prepare(call, job));
-  bytes = job.workspace_bytes();
-  return {};
-}
-
-template <class Call>
-Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
-  Job job;
-  QUANTERN_TRY(prepare(call, job));
-  if (job.empty()) return {};
-  Workspace workspace;
-  if (job.workspace_bytes() > 0) {
-    workspace = allocate(job.workspace_bytes());
-    QUANTERN_TRY(check_workspace(workspace, job.workspace_bytes(), job.inputs, call.out));
-  }
-  auto* const scratch = static_cast<uint8_t*>(workspace.data);
-  Launch launch = call.options.launch;
+Status execute(Job& job, uint8_t* scratch, Launch launch) {
   if (job.packing) {
     job.packing->packed.bytes = job.problem.weight.bytes = scratch;
     QUANTERN_TRY(dispatch(*job.packing, job.device, launch.stream));
@@ -153,15 +133,17 @@ Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
 }  // namespace
 
 Status workspace_size(const WeightOnlyLinear& call, int64_t& bytes) {
-  return size_workspace(call, bytes);
+  return size_workspace<Job>(call, bytes);
 }
-Status workspace_size(const AwqLinear& call, int64_t& bytes) { return size_workspace(call, bytes); }
+Status workspace_size(const AwqLinear& call, int64_t& bytes) {
+  return size_workspace<Job>(call, bytes);
+}
 
 Status run(const WeightOnlyLinear& call, const WorkspaceAllocator& allocate) {
-  return run_call(call, allocate);
+  return run_call<Job>(call, allocate);
 }
 Status run(const AwqLinear& call, const WorkspaceAllocator& allocate) {
-  return run_call(call, allocate);
+  return run_call<Job>(call, allocate);
 }
 
 Status run(const WeightOnlyLinear& call, Workspace workspace) {

@@ -55,4 +55,11 @@ Rows rows_of(const TensorView& tensor) {
   return rows;
 }
 
+Rows as_bytes(Rows rows) {
+  rows.width *= size_in_bytes(rows.dtype);
+  rows.strides[0] *= size_in_bytes(rows.dtype);
+  rows.dtype = DType::kUInt8;
+  return rows;
+}
+
 }  // namespace quantern

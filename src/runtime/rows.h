@@ -77,4 +77,7 @@ struct Rows {
 /// Requires a tensor that passed Argument::check.
 Rows rows_of(const TensorView& tensor);
 
+/// Requires dense, evenly spaced rows.
+Rows as_bytes(Rows rows);
+
 }  // namespace quantern

@@ -46,10 +46,12 @@ class GpuMatrix {
   void poison() const { EXPECT_EQ(cudaMemset(data_, 0xFF, bytes()), cudaSuccess); }
 
   TensorView view() const {
-    constexpr DType kDType = std::is_same_v<T, int32_t> ? DType::kInt32
-                             : sizeof(T) == 1           ? DType::kFloat8E4M3
-                             : sizeof(T) == 2           ? DType::kBFloat16
-                                                        : DType::kFloat32;
+    constexpr DType kDType = std::is_same_v<T, int32_t>  ? DType::kInt32
+                             : std::is_same_v<T, int8_t> ? DType::kInt8
+                             : std::is_same_v<T, __half> ? DType::kFloat16
+                             : sizeof(T) == 1            ? DType::kFloat8E4M3
+                             : sizeof(T) == 2            ? DType::kBFloat16
+                                                         : DType::kFloat32;
     return contiguous_view(data_, kDType, {rows_, columns_}, kGpu);
   }
 

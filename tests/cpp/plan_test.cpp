@@ -44,6 +44,11 @@ std::vector<GemmShape> random_shapes(int count) {
       shape.n_offset = 0;
       shape.format = kWeightOnlyFormats[random() % kWeightOnlyFormats.size()];
       if (shape.format.kind == WeightKind::kAwq && shape.tokens > kMaxAwqTokens) continue;
+    } else if (random() % 2 == 0) {
+      shape.n_offset = 0;
+      shape.format.kind =
+          std::array{WeightKind::kFp8, WeightKind::kInt8, WeightKind::k16Bit}[random() % 3];
+      shape.follows_quantizer = shape.format.scales_totals() && random() % 3 > 0;
     }
     shapes.push_back(shape);
   }
@@ -117,7 +122,7 @@ void check(const PrefillTiling& tiling, const PlanRequest& request, const Device
   const GemmShape& shape = request.shape;
   const PrefillTile tile = tiling.tile();
   const PrefillSchedule schedule(tiling, shape.tokens, shape.channels, shape.n_offset);
-  ASSERT_LE(PrefillLayout(tile).bytes, device.shared_bytes_per_cta);
+  ASSERT_LE(PrefillLayout(tile, shape.format).bytes, device.shared_bytes_per_cta);
   ASSERT_EQ(tile.stages % tile.k_groups(), 0);
   ASSERT_EQ((shape.n_offset - schedule.lead()) % tile.scale_run(), 0);
   ASSERT_TRUE(tiling.clusters >= 1 && tiling.clusters <= schedule.tiles());
@@ -211,7 +216,7 @@ TEST(Plan, SelectsEveryCompiledVariant) {
       prefill.insert(std::get<PrefillTiling>(plan).variant);
     }
   }
-  EXPECT_EQ(decode.size(), 2 * 3 + 4 + 4);
+  EXPECT_EQ(decode.size(), 7 * 3 + 4 + 4);
   EXPECT_EQ(prefill.size(), kPrefillTiles.size());
   EXPECT_EQ(packed_prefill.size(), kPackedPrefillTiles.size());
 }

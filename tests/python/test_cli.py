@@ -14,7 +14,15 @@ def test_bench_writes_a_table_and_a_chart(device, tmp_path, capsys):
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [(row["family"], row["case"]) for row in rows] == [
         (family, shape)
-        for family in ("block_linear", "block_gemm", "w4a16", "w8a16")
+        for family in (
+            "block_linear",
+            "block_gemm",
+            "fp8_gemm",
+            "int8_gemm",
+            "bf16_gemm",
+            "w4a16",
+            "w8a16",
+        )
         for shape in ("1x200x272", "5x64x128")
     ]
     columns = ("us_default", "us_chained", "us_torch_bf16")

@@ -25,14 +25,15 @@ LAYERS = (
 Shape = tuple[int, ...]
 
 GEMMS, WEIGHT_ONLY, ROW_OPS, CHAINS = "Block FP8", "Weight-only", "Row ops", "Decoder layer"
-_SHAPE_FORMS = {GEMMS: "MxNxK", WEIGHT_ONLY: "MxNxK", ROW_OPS: "MxK", CHAINS: "M"}
+SCALED = "Scaled and unquantized"
+_SHAPE_FORMS = {GEMMS: "MxNxK", SCALED: "MxNxK", WEIGHT_ONLY: "MxNxK", ROW_OPS: "MxK", CHAINS: "M"}
 
 
 @dataclass(frozen=True)
 class Family:
     """An op, with its standard cases: each token count at each size."""
 
-    topic: str  # Its ops: GEMMS, WEIGHT_ONLY, ROW_OPS or CHAINS.
+    topic: str  # Its ops: GEMMS, SCALED, WEIGHT_ONLY, ROW_OPS or CHAINS.
     label: str  # Families with the same one are charted together.
     tokens: tuple[int, ...] = (1, 16, 256, 8192)
     sizes: tuple[Shape, ...] = ()
@@ -45,6 +46,10 @@ _HIDDEN = ((4096,), (7168,))
 FAMILIES = {
     "block_linear": Family(GEMMS, "linear", (1, 16, 64), LAYERS),
     "block_gemm": Family(GEMMS, "GEMM", (1, 16, 64, 256, 4096), LAYERS),
+    "fp8_gemm": Family(SCALED, "FP8", (1, 16, 64, 256, 4096), LAYERS),
+    "int8_gemm": Family(SCALED, "INT8", (1, 16, 64, 256, 4096), LAYERS),
+    "bf16_gemm": Family(SCALED, "BF16", (1, 16, 64, 256, 4096), LAYERS),
+    **dict.fromkeys(("fp8_linear", "fp8_static_linear", "int8_linear"), Family(SCALED, "linear")),
     "w4a16": Family(WEIGHT_ONLY, "4-bit", (1, 16, 64, 256, 4096), LAYERS[:6]),
     "w8a16": Family(WEIGHT_ONLY, "8-bit", (1, 16, 64, 256, 4096), LAYERS[:6]),
     **dict.fromkeys(

@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 
 from quantern.bench.block_fp8 import GemmProblem
-from quantern.bench.cases import CHAINS, FAMILIES, GEMMS, ROW_OPS, WEIGHT_ONLY, Case
+from quantern.bench.cases import CHAINS, FAMILIES, GEMMS, ROW_OPS, SCALED, WEIGHT_ONLY, Case
 from quantern.bench.decoder import DecoderProblem
 from quantern.bench.rows import RowProblem
+from quantern.bench.scaled import ScaledProblem
 from quantern.bench.timing import Contender, microseconds
 from quantern.bench.weight_only import WeightOnlyProblem
 from quantern.options import Overlap
 
-_PROBLEMS: dict[str, type[GemmProblem | WeightOnlyProblem | RowProblem | DecoderProblem]] = {
+_PROBLEMS: dict[
+    str, type[GemmProblem | ScaledProblem | WeightOnlyProblem | RowProblem | DecoderProblem]
+] = {
     GEMMS: GemmProblem,
+    SCALED: ScaledProblem,
     WEIGHT_ONLY: WeightOnlyProblem,
     ROW_OPS: RowProblem,
     CHAINS: DecoderProblem,

@@ -18,6 +18,9 @@ _STEP_NAMES = {
     "block_fp8_gemm": "GEMM",
     "block_fp8_linear": "linear",
     "weight_only_linear": "linear",
+    "scaled_gemm": "GEMM",
+    "scaled_linear": "linear",
+    "linear": "linear",
 }
 
 

@@ -7,15 +7,26 @@ import torch
 from torch.fx import Graph, Node
 
 from quantern import _flags
-from quantern._chain import GEMM, LINEAR, ROW_OP, STEP_OPS, WEIGHT_ONLY
+from quantern._chain import (
+    GEMM,
+    LINEAR,
+    ROW_OP,
+    SCALED_GEMM,
+    SCALED_LINEAR,
+    STEP_OPS,
+    UNQUANTIZED,
+    WEIGHT_ONLY,
+)
 from quantern._library import ops
-from quantern._outputs import BLOCK
+from quantern._outputs import BLOCK, token_quantizer
 from quantern.compiler import nodes
 from quantern.compiler.nodes import RowCall, row_call
 from quantern.compiler.patterns import addends, plain_prologue
 from quantern.compiler.report import Report, place_of
 
 _RESHAPE = torch.ops.aten.reshape.default
+# The linears that multiply 16-bit input as it is.
+_PLAIN_READERS = (WEIGHT_ONLY, UNQUANTIZED)
 _NAMES = {
     _flags.RMS_NORM: "RMSNorm",
     _flags.SILU_MUL: "SiLU·mul",
@@ -60,7 +71,9 @@ def _free_residual(node: Node) -> None:
 
 def _reshape_afterwards(linear: Node) -> None:
     """Lets a linear read a prologue directly, where only its leading dimensions were regrouped."""
-    if linear.target not in (LINEAR, WEIGHT_ONLY) or not nodes.is_our_call(linear):
+    if linear.target not in (LINEAR, SCALED_LINEAR, *_PLAIN_READERS) or not nodes.is_our_call(
+        linear
+    ):
         return
     reshaped = linear.all_input_nodes[0]
     if reshaped.target is not _RESHAPE:
@@ -84,6 +97,10 @@ def _quantizer_of(reader: Node, value: Node) -> RowCall | None:
         k_offset: Any = reader.args[-2]
         flags = _flags.for_linear(bool(nodes.flags_of(reader) & _flags.POWER_OF_TWO_SCALES))
         return RowCall(value, group_rows=1, group_columns=BLOCK, offset=k_offset, flags=flags)
+    if reader.target is SCALED_LINEAR:
+        scale, zero_point, weight, _, sums = cast(tuple[Any, ...], reader.args[1:6])
+        options = token_quantizer(nodes.value_of(weight).dtype, scale is not None, sums is not None)
+        return RowCall(value, None, None, None, None, scale, zero_point, *options)
     call = row_call(reader)
     return call if call and not call.flags & _flags.PROLOGUE else None
 
@@ -121,7 +138,7 @@ def _fuse_quantizer(value: Node, report: Report) -> None:
     # Our own prologue is replaced where it stands, since its sum may have earlier readers.
     position = value.all_input_nodes[0] if prologue and value.target is operator.getitem else value
     if isinstance(prologue, RowCall) and not readers:
-        if any(_is_weight_only_reader(user, value) for user in value.users):
+        if any(_is_plain_reader(user, value) for user in value.users):
             return _adopt(value, prologue, report) if position is value else None
         prologue = "no quantizer or quantized linear reads it directly"
     for quantizer, group in readers.items():
@@ -137,14 +154,14 @@ def _fuse_quantizer(value: Node, report: Report) -> None:
     return None
 
 
-def _is_weight_only_reader(reader: Node, value: Node) -> bool:
-    return reader.target is WEIGHT_ONLY and nodes.is_our_call(reader) and reader.args[0] is value
+def _is_plain_reader(reader: Node, value: Node) -> bool:
+    return reader.target in _PLAIN_READERS and nodes.is_our_call(reader) and reader.args[0] is value
 
 
 def _adopt(value: Node, prologue: RowCall, report: Report) -> None:
     """Makes a prologue that has no quantizer one of our ops, so that it does not end a chain."""
     name = _NAMES[prologue.flags & _flags.PROLOGUE]
-    report.fused.append(f"{place_of(value)}: {name} as one op, before a weight-only linear")
+    report.fused.append(f"{place_of(value)}: {name} as one op, before a linear with 16-bit input")
     value.replace_all_uses_with(prologue.insert(value)["values"])
 
 
@@ -194,10 +211,15 @@ def _hand_over(results: dict[str, Node], readers: list[Node]) -> None:
             continue
         flags = nodes.flags_of(reader) & _flags.BATCH_INVARIANT
         flags += _flags.OUTPUT_DTYPES[nodes.value_of(reader).dtype]
-        quantized = results["codes"], results["scales"]
-        reader.replace_all_uses_with(
-            nodes.insert(reader, GEMM, *quantized, *reader.args[1:-1], flags)
-        )
+        if reader.target is LINEAR:
+            call = GEMM, results["codes"], results["scales"], *reader.args[1:-1]
+        else:
+            scales = (
+                results.get("scales", reader.args[1]),
+                results.get("zero_points", reader.args[2]),
+            )
+            call = SCALED_GEMM, results["codes"], *scales, *reader.args[3:-1]
+        reader.replace_all_uses_with(nodes.insert(reader, *call, flags))
         reader.graph.erase_node(reader)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,13 +9,12 @@ from torch import Tensor
 
 from quantern._outputs import BLOCK, ceil_div
 from quantern.nn._merging import check_alike, joined_bias
+from quantern.nn._stored import K_STEP, StoredLinear
 from quantern.ops import block_fp8_linear
 from quantern.rows import quantize_block_fp8
 
-_K_STEP = 16
 
-
-class Fp8BlockLinear(torch.nn.Module):
+class Fp8BlockLinear(StoredLinear):
     """A linear layer with FP8 weights in 128x128 blocks, as Qwen3 and DeepSeek-V3 store them.
 
     Its state is `weight` (float8_e4m3fn), `weight_scale_inv` (FP32 multipliers) and perhaps `bias`.
@@ -28,9 +26,7 @@ class Fp8BlockLinear(torch.nn.Module):
         n_offset, k_offset: Where a tensor-parallel shard starts within its first scale block.
     """
 
-    weight: Tensor
     weight_scale_inv: Tensor
-    bias: Tensor | None
 
     def __init__(
         self,
@@ -44,41 +40,22 @@ class Fp8BlockLinear(torch.nn.Module):
         n_offset: int = 0,
         k_offset: int = 0,
     ) -> None:
-        super().__init__()
-        if in_features <= 0 or in_features % _K_STEP:
-            raise ValueError(f"in_features is {in_features}, expected a positive multiple of 16")
-        if dtype not in (torch.bfloat16, torch.float16):
-            raise ValueError(f"dtype is {dtype}, expected torch.bfloat16 or torch.float16")
-        self.in_features = in_features
-        self.out_features = out_features
+        blocks = (ceil_div(n_offset + out_features, BLOCK), ceil_div(k_offset + in_features, BLOCK))
+        shapes = {"weight_scale_inv": blocks}
+        super().__init__(
+            in_features, out_features, bias, device, dtype, torch.float8_e4m3fn, shapes
+        )
         self.power_of_two_scales = power_of_two_scales
         self.n_offset = n_offset
         self.k_offset = k_offset
-
-        blocks = (ceil_div(n_offset + out_features, BLOCK), ceil_div(k_offset + in_features, BLOCK))
-        codes = torch.empty(out_features, in_features, dtype=torch.float8_e4m3fn, device=device)
-        # NaN, so that a layer whose scales were never loaded cannot give plausible numbers.
-        scales = torch.full(blocks, torch.nan, dtype=torch.float32, device=device)
-        self.register_buffer("weight", codes)
-        self.register_buffer("weight_scale_inv", scales)
-        zeros = torch.zeros(out_features, dtype=dtype, device=device) if bias else None
-        self.register_buffer("bias", zeros)
 
     @classmethod
     def from_quantized(
         cls, weight: Tensor, weight_scale_inv: Tensor, bias: Tensor | None = None, **options: Any
     ) -> Fp8BlockLinear:
         """Wrap a checkpoint's tensors without copying the weight. Options are the constructor's."""
-        if weight.dim() != 2:
-            raise ValueError(f"weight has shape {list(weight.shape)}, expected 2 dimensions")
-        state = {"weight": weight, "weight_scale_inv": weight_scale_inv}
-        if bias is not None:
-            state["bias"] = bias
-            if bias.dtype == torch.float16:
-                options.setdefault("dtype", bias.dtype)
-        layer = cls(weight.shape[1], weight.shape[0], bias is not None, device="meta", **options)
-        layer.load_state_dict({name: value.detach() for name, value in state.items()}, assign=True)
-        return layer
+        tensors = {"weight": weight, "weight_scale_inv": weight_scale_inv, "bias": bias}
+        return cls._wrapping(tensors, **options)
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, **options: Any) -> Fp8BlockLinear:
@@ -125,7 +102,7 @@ class Fp8BlockLinear(torch.nn.Module):
         """
         if dim not in (0, 1):
             raise ValueError(f"dim is {dim}, expected 0 or 1")
-        step, extent = (_K_STEP if dim else 1), self.weight.shape[dim]
+        step, extent = (K_STEP if dim else 1), self.weight.shape[dim]
         if not 0 <= start < stop <= extent or start % step or stop % step:
             raise ValueError(
                 f"start and stop are {start} and {stop}, expected rising multiples of {step}"
@@ -159,44 +136,3 @@ class Fp8BlockLinear(torch.nn.Module):
             n_offset=self.n_offset,
             k_offset=self.k_offset,
         )
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features},"
-            f" bias={self.bias is not None}"
-        )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Fp8BlockLinear:
-        """Move codes and scales as integers, which `model.half()` and its kin leave alone."""
-
-        def convert(tensor: Tensor) -> Tensor:
-            if tensor is self.bias:
-                return fn(tensor)
-            bits = tensor.view(torch.uint8 if tensor is self.weight else torch.int32)
-            return fn(bits).view(tensor.dtype)
-
-        super()._apply(convert, recurse)
-        return self
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *arguments: Any
-    ) -> None:
-        """Refuse a weight that loading would cast silently, and widen 16-bit scales."""
-        weight = state_dict.get(f"{prefix}weight")
-        scales = state_dict.get(f"{prefix}weight_scale_inv")
-        if weight is not None and weight.dtype != torch.float8_e4m3fn:
-            raise ValueError(
-                f"{prefix}weight has dtype {weight.dtype}, expected torch.float8_e4m3fn;"
-                " Fp8BlockLinear.from_linear quantizes a layer"
-            )
-        if weight is not None and scales is None:
-            raise ValueError(f"{prefix}weight comes without its {prefix}weight_scale_inv")
-        if scales is not None:
-            if not scales.is_floating_point():
-                raise ValueError(
-                    f"{prefix}weight_scale_inv has dtype {scales.dtype}, expected a float type"
-                )
-            state_dict[f"{prefix}weight_scale_inv"] = scales.float()
-        if self.bias is not None and f"{prefix}bias" in state_dict:
-            state_dict[f"{prefix}bias"] = state_dict[f"{prefix}bias"].to(self.bias.dtype)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)

@@ -7,14 +7,25 @@ import torch
 from torch import Tensor
 
 from quantern import _flags
-from quantern._chain import CHAIN, GEMM, LINEAR, ROW_OP, WEIGHT_ONLY, Chain, run_step
-from quantern._outputs import BLOCK
+from quantern._chain import (
+    CHAIN,
+    GEMM,
+    LINEAR,
+    ROW_OP,
+    SCALED_GEMM,
+    SCALED_LINEAR,
+    WEIGHT_ONLY,
+    Chain,
+    run_step,
+)
+from quantern._outputs import BLOCK, output_dtypes, token_quantizer
 from quantern.nn.block_fp8 import Fp8BlockLinear
+from quantern.nn.scaled import ScaledLinear
 from quantern.nn.weight_only import WeightOnlyLinear
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
 
-Linear = Fp8BlockLinear | WeightOnlyLinear
+Linear = Fp8BlockLinear | ScaledLinear | WeightOnlyLinear
 
 _ACTIVATIONS = {"silu": _flags.SILU_MUL, "gelu": _flags.GELU_MUL, "gelu_tanh": _flags.GELU_TANH_MUL}
 
@@ -39,16 +50,33 @@ def _feed(
 
     `prologue` is x, the residual, the weight and eps.
     """
+
+    def row_op(*quantizer: Any) -> tuple[Sequence[Any], Any]:
+        """Takes the op's arguments from `given` on."""
+        count = len(output_dtypes(quantizer[-1])) or 1
+        results = add(
+            ROW_OP,
+            count + (prologue[1] is not None),
+            *prologue,
+            None,
+            *quantizer[:-1],
+            quantizer[-1] + flags,
+        )
+        return results[:count], None if prologue[1] is None else results[count]
+
     if isinstance(linear, WeightOnlyLinear):
-        results = 1 if prologue[1] is None else 2
-        values, *sums = add(ROW_OP, results, *prologue, None, None, None, 0, 0, 0, flags)
-        return _add_layer(add, linear, values, sums[0] if sums else None, dtype)
-    flags += _flags.for_linear(linear.power_of_two_scales)
-    results = 2 if prologue[1] is None else 3
-    grid = (1, BLOCK, linear.k_offset)
-    codes, scales, *sums = add(ROW_OP, results, *prologue, None, None, None, *grid, flags)
-    flags = gemm_flags(Overlap.NONE) + _flags.OUTPUT_DTYPES[dtype]
-    return add(GEMM, 1, codes, scales, *_operands(linear), flags)[0], sums[0] if sums else None
+        (values,), summed = row_op(None, None, 0, 0, 0, 0)
+        return _add_layer(add, linear, values, summed, dtype)
+    output = gemm_flags(Overlap.NONE) + _flags.OUTPUT_DTYPES[dtype]
+    if isinstance(linear, ScaledLinear):
+        scale, zero_point, *weights = linear.operands()
+        options = token_quantizer(linear.code_dtype, linear.static, linear.zero_points)
+        (codes, *found), summed = row_op(scale, zero_point, *options)
+        scales = (*found, None)[:2] if found else (scale, zero_point)
+        return add(SCALED_GEMM, 1, codes, *scales, *weights, output)[0], summed
+    options = (1, BLOCK, linear.k_offset, _flags.for_linear(linear.power_of_two_scales))
+    quantized, summed = row_op(None, None, *options)
+    return add(GEMM, 1, *quantized, *_operands(linear), output)[0], summed
 
 
 class _Fused(torch.nn.Module):
@@ -78,8 +106,9 @@ def _add_layer(
 ) -> tuple[Any, Any]:
     if isinstance(layer, _Fused):
         return layer.add_steps(add, x, residual, dtype)
-    if isinstance(layer, WeightOnlyLinear):
-        return add(WEIGHT_ONLY, 1, x, *layer.operands(), gemm_flags(Overlap.NONE))[0], residual
+    if isinstance(layer, WeightOnlyLinear | ScaledLinear):
+        op = SCALED_LINEAR if isinstance(layer, ScaledLinear) else WEIGHT_ONLY
+        return add(op, 1, x, *layer.operands(), gemm_flags(Overlap.NONE))[0], residual
     flags = gemm_flags(Overlap.NONE, layer.power_of_two_scales)
     return add(LINEAR, 1, x, *_operands(layer), flags)[0], residual
 

@@ -11,12 +11,23 @@
 
 namespace quantern {
 
-template <int kColumns>
+/// How the sums of a strip become outputs, for a format whose mainloop leaves nothing to do.
+template <bool kWideOutputs = false>
+struct PlainSums {
+  using Sum = float;
+  static constexpr bool kMayBeWide = kWideOutputs;
+
+  /// The lane's sums are of this channel from now on.
+  __device__ void enter(int /*channel*/) {}
+  __device__ float finish(float sum, int /*patch*/, int /*odd*/) const { return sum; }
+};
+
+template <int kColumns, class Sums = PlainSums<>>
 class DecodeEpilogue {
  public:
   __device__ DecodeEpilogue(const DecodeParams& params, const DecodeWork& work,
-                            const MathRole& role, int warp)
-      : params_(params), work_(work), warp_(warp) {
+                            const MathRole& role, int warp, Sums sums = {})
+      : params_(params), work_(work), warp_(warp), sums_(sums) {
     const DecodeLayout& layout = params.layout;
     const int tokens = params.tiling.tokens;
 #pragma unroll
@@ -36,7 +47,7 @@ class DecodeEpilogue {
     tokens_left_ = pinned(min(out.tokens, work.origin.token + tokens) - token);
     channels_left_ = pinned(out.channels - channel);
     source_ = pinned(shared_address(warp * layout.strip_bytes + 8 * lane_index()));
-    bias_ = load_bias(warp);
+    enter(warp);
     if (params.tiling.splits > 1 && cute::elect_one_sync()) {
 #pragma unroll 1
       for (int strip = warp; has_strip(strip); strip += warps()) {
@@ -47,6 +58,8 @@ class DecodeEpilogue {
       cutlass::arch::fence_barrier_init();
     }
   }
+
+  __device__ Sums& sums() { return sums_; }
 
   /// All math threads call this.
   __device__ void run(Fragment<kColumns>& totals) {
@@ -63,13 +76,13 @@ class DecodeEpilogue {
     for (int strip = warp_;;) {
       Strip sums{};
       add(sums, source_, params_.blocks_per_step, layout.slice_bytes);
-      if (!clustered || exchange(sums, strip)) store(sums);
+      if (!clustered || exchange(sums, strip)) store(sums, strip);
       strip += warps();
       if (!has_strip(strip)) return;
       source_ += warps() * layout.strip_bytes;
       target_ += 8 * warps();
       channels_left_ -= 8 * warps();
-      bias_ = load_bias(strip);
+      enter(strip);
     }
   }
 
@@ -124,8 +137,8 @@ class DecodeEpilogue {
       for (const Strip& term : terms) {
 #pragma unroll
         for (int patch = 0; patch < kPatches; ++patch) {
-          sums.patches[patch].x += term.patches[patch].x;
-          sums.patches[patch].y += term.patches[patch].y;
+          add_to<typename Sums::Sum>(sums.patches[patch].x, term.patches[patch].x);
+          add_to<typename Sums::Sum>(sums.patches[patch].y, term.patches[patch].y);
         }
       }
       count -= kAtOnce;
@@ -156,23 +169,47 @@ class DecodeEpilogue {
     return false;
   }
 
-  __device__ uint16_t load_bias(int strip) const {
-    const GemmOutput& out = params_.out;
-    if (out.bias.data == nullptr) return 0;
-    return out.bias(0, min(work_.origin.channel + 8 * strip + lane_index() / 4, out.channels - 1));
+  __device__ int channel_in(int strip) const {
+    return work_.origin.channel + 8 * strip + lane_index() / 4;
   }
 
-  __device__ void store(const Strip& sums) const {
+  __device__ void enter(int strip) {
     const GemmOutput& out = params_.out;
-    const float bias = widen(bias_, out.dtype);
+    const int channel = min(channel_in(strip), out.channels - 1);
+    bias_ = out.bias.data == nullptr ? 0 : out.bias(0, channel);
+    sums_.enter(channel);
+  }
+
+  __device__ float2 outputs(const Strip& sums, int patch) const {
+    const float bias = widen(bias_, params_.out.dtype);
+    return {sums_.finish(sums.patches[patch].x, patch, 0) + bias,
+            sums_.finish(sums.patches[patch].y, patch, 1) + bias};
+  }
+
+  __device__ void store_wide(const Strip& sums, int channel) const {
+    const GemmOutput& out = params_.out;
+    const int end =
+        channel < out.channels ? min(out.tokens, work_.origin.token + params_.tiling.tokens) : 0;
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      const int token = work_.origin.token + fragment_column(patch, 0);
+      const float2 pair = outputs(sums, patch);
+      if (token < end) out.wide_value(token, channel) = pair.x;
+      if (token + 1 < end) out.wide_value(token + 1, channel) = pair.y;
+    }
+  }
+
+  __device__ void store(const Strip& sums, int strip) const {
+    const GemmOutput& out = params_.out;
+    if (Sums::kMayBeWide && out.wide) return store_wide(sums, channel_in(strip));
     const bool whole = out.vectorizable && channels_left_ > 1;
     uint16_t* target = target_;
     // After the transposition a lane holds two channels of one token.
     uint32_t pairs[kPatches];
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch, target += 8 * out.values.row_stride) {
-      const float2 sum = sums.patches[patch];
-      pairs[patch] = transpose_8x8(narrow_pair(sum.x + bias, sum.y + bias, out.dtype));
+      const float2 pair = outputs(sums, patch);
+      pairs[patch] = transpose_8x8(narrow_pair(pair.x, pair.y, out.dtype));
       if (whole && 8 * patch < tokens_left_)
         __stwb(reinterpret_cast<uint32_t*>(target), pairs[patch]);
     }
@@ -190,6 +227,7 @@ class DecodeEpilogue {
   const DecodeWork& work_;
   int warp_;
   // Of the strip at hand.
+  Sums sums_;
   SharedAddress source_;
   uint16_t* target_;
   int tokens_left_;

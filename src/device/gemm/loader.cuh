@@ -177,10 +177,11 @@ inline CacheHint weight_cache_hint(int tokens, int tile_tokens) {
   return read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 }
 
-/// Starts copying one scale, or zero unless `exists`.
-__device__ __forceinline__ void load_scale(const float* source, SharedAddress target,
+/// Starts copying one scale or other 4-byte value, or zero unless `exists`.
+template <class T>
+__device__ __forceinline__ void load_scale(const T* source, SharedAddress target,
                                            bool exists = true) {
-  cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(*source, *shared_at<float>(target), exists);
+  cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<T>::copy(*source, *shared_at<T>(target), exists);
 }
 
 }  // namespace quantern

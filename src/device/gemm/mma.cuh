@@ -1,4 +1,4 @@
-// The tensor cores: a K block of FP8 and its promotion to FP32, or a part of one in 16 bits.
+// The tensor cores: 128 bytes of K from shared memory, or a part of that from registers.
 #pragma once
 
 #include <utility>
@@ -16,12 +16,12 @@ namespace quantern {
 inline constexpr int kMmaSteps = 4;
 
 /// A thread's share of a 64 x kColumns wgmma result: two rows, and two of every 8 columns.
-template <int kColumns>
+template <int kColumns, class T = float>
 struct Fragment {
   static constexpr int kOctets = kColumns / 8;
-  float values[kColumns / 2];
+  T values[kColumns / 2];
 
-  __device__ float& at(int octet, int half, int odd) { return values[4 * octet + 2 * half + odd]; }
+  __device__ T& at(int octet, int half, int odd) { return values[4 * octet + 2 * half + odd]; }
 };
 
 /// The row, within its warpgroup's 64, of a thread's `half` of a Fragment.
@@ -70,26 +70,43 @@ class SharedOperand {
   int step_bytes_;
 };
 
-template <int kColumns, size_t... kIndex>
-__device__ __forceinline__ void issue_mma(Fragment<kColumns>& sums, SharedOperand rows,
-                                          SharedOperand columns, int step,
-                                          std::index_sequence<kIndex...>) {
-  using Code = cute::float_e4m3_t;
-  using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_32>;
-  using Mma = decltype(cute::GMMA::ss_op_selector<Code, Code, float, Shape>());
-  Mma::fma(rows.descriptor(step), columns.descriptor(step), sums.values[kIndex]...,
-           step == 0 ? cute::GMMA::ScaleOut::Zero : cute::GMMA::ScaleOut::One);
+/// The two sides of a wgmma.
+struct SharedOperands {
+  SharedOperand rows;
+  SharedOperand columns;
+};
+
+using Fp8Code = cute::float_e4m3_t;
+
+template <class Code>
+using SumOf = std::conditional_t<std::is_same_v<Code, int8_t>, int32_t, float>;
+
+/// Past a mainloop, sums of either type travel as the bits of floats.
+template <class Sum>
+__device__ __forceinline__ void add_to(float& total, float term) {
+  total = reinterpret_bits<float>(reinterpret_bits<Sum>(total) + reinterpret_bits<Sum>(term));
 }
 
-/// Starts sums = rows · columnsᵀ over one K block.
-template <int kColumns>
-__device__ __forceinline__ void start_block(Fragment<kColumns>& sums, SharedOperand rows,
-                                            SharedOperand columns) {
-  for (float& value : sums.values) cute::warpgroup_fence_operand(value);
+template <class Code, int kColumns, class T, size_t... kIndex>
+__device__ __forceinline__ void issue_mma(Fragment<kColumns, T>& sums, SharedOperands operands,
+                                          int step, bool restarts, std::index_sequence<kIndex...>) {
+  using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::Int<32 / sizeof(Code)>>;
+  using Mma = decltype(cute::GMMA::ss_op_selector<Code, Code, SumOf<Code>, Shape>());
+  Mma::fma(operands.rows.descriptor(step), operands.columns.descriptor(step),
+           sums.values[kIndex]...,
+           restarts ? cute::GMMA::ScaleOut::Zero : cute::GMMA::ScaleOut::One);
+}
+
+/// Starts sums += rows · columnsᵀ over one K block, from zero if it `restarts`.
+template <class Code, int kColumns, class T>
+__device__ __forceinline__ void start_block(Fragment<kColumns, T>& sums, SharedOperands operands,
+                                            bool restarts) {
+  for (T& value : sums.values) cute::warpgroup_fence_operand(value);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < kMmaSteps; ++step) {
-    issue_mma(sums, rows, columns, step, std::make_index_sequence<kColumns / 2>{});
+    issue_mma<Code>(sums, operands, step, restarts && step == 0,
+                    std::make_index_sequence<kColumns / 2>{});
   }
   cute::warpgroup_commit_batch();
 }
@@ -131,10 +148,10 @@ __device__ __forceinline__ void start_steps(Fragment<kColumns>& totals,
 }
 
 /// Waits for `sums`, after which kLater more blocks were started.
-template <int kLater = 0, int kColumns>
-__device__ __forceinline__ void finish_block(Fragment<kColumns>& sums) {
+template <int kLater = 0, int kColumns, class T>
+__device__ __forceinline__ void finish_block(Fragment<kColumns, T>& sums) {
   cute::warpgroup_wait<kLater>();
-  for (float& value : sums.values) cute::warpgroup_fence_operand(value);
+  for (T& value : sums.values) cute::warpgroup_fence_operand(value);
 }
 
 /// Adds a block's scaled sums to FP32 totals, since FP8 wgmma keeps only about 13 bits. Both

@@ -158,19 +158,10 @@ class TileQuantizer {
                    : encode<CodeFormat::kInt8WithZeroPoint>(vector, coding, true);
       }
     }
-    Floats values = widen(vector);
-    uint64_t codes = 0;
-#pragma unroll 1
-    for (int i = 0; i < kVector; ++i) {
+    return encode_slowly(vector, fp8, [&](int i) {
       const int group = kAny ? grid_.group_of(min(column + i, problem_.width - 1)) : 0;
-      const float quotient = values.at[0] / scales_.scale(group);
-      const uint8_t code =
-          fp8 ? fp8_pair(quotient, 0) : int8_code(quotient, scales_.zero_point(group));
-      codes = codes >> 8 | uint64_t{code} << 56;
-#pragma unroll
-      for (int j = 1; j < kVector; ++j) values.at[j - 1] = values.at[j];
-    }
-    return reinterpret_bits<Codes>(codes);
+      return std::pair(scales_.scale(group), scales_.zero_point(group));
+    });
   }
 
   const RowProblem& problem_;

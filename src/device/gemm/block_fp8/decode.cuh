@@ -7,34 +7,11 @@
 
 namespace quantern {
 
-template <int kMmaColumns, bool kQuantizes>
-struct BlockFp8Operands {
-  using Params = BlockFp8DecodeParams;
-  static constexpr OperandFormat kFormat{};
-  static constexpr int kColumns = kMmaColumns;
-  static constexpr bool kStreamsTokens = !kQuantizes;
-
-  __device__ static void prefetch_maps(const Params& params) {
-    cute::prefetch_tma_descriptor(&params.weight_maps.full);
-  }
-
-  __device__ static WeightPrefetch::Loads prefetch(const Params& params, const DecodeWork& work) {
-    return params.prefetch.start(work.origin.channel, work.first_block);
-  }
-
-  __device__ static BoxLoader weight_loader(const Params& params, const DecodeWork& work) {
-    return {params.weight_boxes, params.weight_maps, work.origin.channel, params.weight_hint};
-  }
-
-  __device__ static BoxLoader token_loader(const Params& params, const DecodeWork& work) {
-    const BoxLoader loader(params.token_boxes, params.token_maps, work.origin.token,
-                           CacheHint::EVICT_NORMAL);
-    loader.prefetch_map();
-    return loader;
-  }
-
-  __device__ static void compute(const Params& params, const DecodeWork& work, int warp) {
-    ScaleCopy(params, work, params.weight_scales,
+template <int kColumns, bool kQuantizes>
+struct BlockFp8Operands : DirectOperands<BlockFp8Scales, kColumns, kQuantizes> {
+  __device__ static void compute(const BlockFp8DecodeParams& params, const DecodeWork& work,
+                                 int warp) {
+    ScaleCopy(params, work, params.scales.weights,
               unsigned(params.n_offset + work.origin.channel) / kBlock,
               params.tiling.weight_scale_rows(), params.layout.weight_scales)
         .start();

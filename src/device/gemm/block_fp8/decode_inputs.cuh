@@ -3,11 +3,12 @@
 // then row.
 #pragma once
 
-#include "device/gemm/block_fp8/decode_params.cuh"
-#include "device/overlap.cuh"
-#include "device/quantize.cuh"
+#include "device/gemm/direct/decode.cuh"
+#include "device/gemm/direct/resident_tokens.cuh"
 
 namespace quantern {
+
+using BlockFp8DecodeParams = DirectDecodeParams<BlockFp8Scales>;
 
 /// One thread's share of copying `rows` (a power of two) scales for each of the CTA's blocks.
 class ScaleCopy {
@@ -53,7 +54,7 @@ class ScaleCopy {
 class StreamedTokens {
  public:
   __device__ StreamedTokens(const BlockFp8DecodeParams& params, const DecodeWork& work)
-      : scales_(params, work, params.token_scales, work.origin.token, params.tiling.tokens,
+      : scales_(params, work, params.scales.tokens, work.origin.token, params.tiling.tokens,
                 params.layout.token_scales) {
     scales_.prefetch();
   }
@@ -65,93 +66,32 @@ class StreamedTokens {
   ScaleCopy scales_;
 };
 
-/// One thread's share of quantizing the CTA's tokens: a chunk of one token in every few blocks.
+/// One thread's share of quantizing the CTA's tokens, a group at a time.
 class QuantizedTokens {
  public:
   __device__ QuantizedTokens(const BlockFp8DecodeParams& params, const DecodeWork& work)
-      : params_(params),
-        reader_(params.x, token(params, work), 0),
-        width_(pinned(token(params, work) < params.x.count ? params.x.width : 0)),
-        rows_per_pass_(unsigned(params.math_threads) / kLanes) {
-    const int shift = log2_of(params.tiling.tokens);
-    column_ = (work.first_block + (row() >> shift)) * kBlock + plane() * kChunk -
-              params.weight_boxes.k_offset;
-    columns_per_pass_ = (rows_per_pass_ >> shift) * kBlock;
-    rows_left_ = (work.blocks << shift) - row();
-    if (unsigned(column_) < width_) reader_.prefetch(column_);
-  }
+      : params_(params), tokens_(params, work, params.x, params.weight_boxes.k_offset) {}
 
-  __device__ void start() { next_ = load(rows_left_ > 0); }
+  __device__ void start() { tokens_.start(); }
 
   __device__ void finish() {
-    const DecodeLayout& layout = params_.layout;
-    SharedAddress codes =
-        shared_address(layout.tokens.codes + plane() * layout.plane_bytes + row() * kChunk);
-    SharedAddress scale = shared_address(layout.token_scales + row() * 4);
-    // Whole warps stay in the loop for the shuffles.
-#pragma unroll 1
-    for (; __any_sync(~0U, rows_left_ > 0); rows_left_ -= rows_per_pass_) {
-      const Chunk chunk = next_;
-      column_ += columns_per_pass_;
-      next_ = load(rows_left_ > rows_per_pass_);
-      const QuantizedChunk result = params_.x.dtype == DType::kFloat16
-                                        ? quantize<__half>(chunk)
-                                        : quantize<__nv_bfloat16>(chunk);
-      if (rows_left_ > 0) {
-        *shared_at<uint4>(codes) = result.codes;
-        if (plane() == 0) *shared_at<float>(scale) = result.scale;
-      }
-      codes += rows_per_pass_ * kChunk;
-      scale += rows_per_pass_ * 4;
-    }
-    cutlass::arch::fence_view_async_shared();
+    tokens_.finish(
+        [&](const auto& chunk, int row, bool /*inside*/) -> ResidentTokens::Chunk<uint8_t> {
+          constexpr CodeFormat kFormat = CodeFormat::kFp8;
+          const uint32_t peak = max_over_lanes(peak_of<2>(chunk.vectors), ResidentTokens::kLanes);
+          const Coding coding = coding_of({peak}, kFormat, params_.scales.power_of_two);
+          if (row >= 0 && tokens_.plane() == 0) {
+            *shared_at<float>(shared_address(params_.layout.token_scales + 4 * row)) =
+                coding.by_scale.divisor();
+          }
+          return {{encode<kFormat>(chunk.vectors[0], coding, false),
+                   encode<kFormat>(chunk.vectors[1], coding, false)}};
+        });
   }
 
  private:
-  static constexpr int kLanes = kBlock / kChunk;
-
-  /// Of either 16-bit format.
-  struct Chunk {
-    Vector<uint16_t> vectors[2];
-  };
-
-  struct QuantizedChunk {
-    uint4 codes;
-    float scale;
-  };
-
-  __device__ static int row() { return threadIdx.x / kLanes; }
-  __device__ static int plane() { return threadIdx.x % kLanes; }
-  __device__ static int token(const BlockFp8DecodeParams& params, const DecodeWork& work) {
-    return work.origin.token + (row() & (params.tiling.tokens - 1));
-  }
-
-  /// K is a multiple of kChunk, so a chunk lies inside the row or outside it.
-  __device__ Chunk load(bool wanted) const {
-    if (!wanted || unsigned(column_) >= width_) return {};
-    return {{reader_.load(column_, kVector), reader_.load(column_ + kVector, kVector)}};
-  }
-
-  template <class T>
-  __device__ QuantizedChunk quantize(const Chunk& chunk) const {
-    constexpr CodeFormat kFormat = CodeFormat::kFp8;
-    const Vector<T> vectors[] = {reinterpret_bits<Vector<T>>(chunk.vectors[0]),
-                                 reinterpret_bits<Vector<T>>(chunk.vectors[1])};
-    const uint32_t peak = max_over_lanes(peak_of<2>(vectors), kLanes);
-    const Coding coding = coding_of({peak}, kFormat, params_.power_of_two_scales);
-    const Codes low = encode<kFormat>(vectors[0], coding, false);
-    const Codes high = encode<kFormat>(vectors[1], coding, false);
-    return {{low.words[0], low.words[1], high.words[0], high.words[1]}, coding.by_scale.divisor()};
-  }
-
   const BlockFp8DecodeParams& params_;
-  RowAccess<uint16_t, RowLayout::kAny> reader_;
-  unsigned width_;
-  int rows_per_pass_;
-  int column_;
-  int columns_per_pass_;
-  int rows_left_;
-  Chunk next_;
+  ResidentTokens tokens_;
 };
 
 }  // namespace quantern

@@ -1,8 +1,7 @@
 // The math warps' loop over K in the decode kernel.
 #pragma once
 
-#include "device/gemm/block_fp8/decode_params.cuh"
-#include "device/gemm/mma.cuh"
+#include "device/gemm/block_fp8/decode_inputs.cuh"
 
 namespace quantern {
 
@@ -11,13 +10,7 @@ class DecodeMainloop {
  public:
   __device__ DecodeMainloop(const BlockFp8DecodeParams& params, const DecodeWork& work,
                             const MathRole& role)
-      : weights_(weight_ring(params, role.k_group)),
-        tokens_(params.layout.tokens),
-        weight_start_(role.first_row * kBlock),
-        token_row_(role.first_block * params.tiling.tokens),
-        resident_tokens_(SharedOperand::planar(tokens_.codes() + token_row_ * kChunk,
-                                               params.layout.plane_bytes)),
-        resident_step_bytes_(params.layout.tokens.code_bytes) {
+      : stages_(params, role) {
     const DecodeTiling& tiling = params.tiling;
     const unsigned phase = unsigned(params.n_offset + work.origin.channel) % kBlock;
 #pragma unroll
@@ -28,8 +21,9 @@ class DecodeMainloop {
       weight_scales_[half] =
           pinned(shared_address(params.layout.weight_scales + (row.used ? 4 * index : 0)));
     }
-    token_scales_ = pinned(
-        shared_address(params.layout.token_scales + 4 * (token_row_ + fragment_column(0, 0))));
+    token_scales_ =
+        pinned(shared_address(params.layout.token_scales +
+                              4 * (role.first_block * tiling.tokens + fragment_column(0, 0))));
     weight_scale_step_ = pinned(4 * params.blocks_per_step * tiling.weight_scale_rows());
     token_scale_step_ = pinned(4 * params.blocks_per_step * tiling.tokens);
   }
@@ -59,21 +53,12 @@ class DecodeMainloop {
   /// A step in flight, and the stages that it holds.
   struct Step {
     Fragment<kColumns> sums;
-    uint64_t* weights_empty;
-    uint64_t* tokens_empty;
+    typename DecodeStages<kQuantizes>::Held held;
   };
 
   __device__ void start(Step& step) {
-    weights_.wait_full();
-    if constexpr (!kQuantizes) tokens_.wait_full();
-    start_block(step.sums, SharedOperand::swizzled(weights_.codes() + weight_start_),
-                kQuantizes ? resident_tokens_
-                           : SharedOperand::swizzled(tokens_.codes() + token_row_ * kBlock));
-    step.weights_empty = weights_.empty_barrier();
-    step.tokens_empty = tokens_.empty_barrier();
-    weights_.advance();
-    tokens_.advance();
-    resident_tokens_ = resident_tokens_.advanced(resident_step_bytes_);
+    start_block<Fp8Code>(step.sums, stages_.acquire(), true);
+    step.held = stages_.leave();
   }
 
   template <int kLaterSteps>
@@ -94,21 +79,13 @@ class DecodeMainloop {
     token_scales_ += token_scale_step_;
 
     finish_block<kLaterSteps>(step.sums);
-    if (lane_index() == 0) {
-      Barrier::arrive(step.weights_empty);
-      if constexpr (!kQuantizes) Barrier::arrive(step.tokens_empty);
-    }
+    stages_.release(step.held);
     promote(totals, 0, step.sums, row_scales, [&](int octet, int odd) {
       return odd ? column_scales[octet].y : column_scales[octet].x;
     });
   }
 
-  Ring weights_;
-  Ring tokens_;
-  int weight_start_;
-  int token_row_;
-  SharedOperand resident_tokens_;
-  int resident_step_bytes_;
+  DecodeStages<kQuantizes> stages_;
   SharedAddress weight_scales_[2];
   SharedAddress token_scales_;
   int weight_scale_step_;

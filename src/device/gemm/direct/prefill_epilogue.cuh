@@ -1,4 +1,4 @@
-// Adds up the parts of a block-FP8 prefill tile, and rounds each warp's rows into its staging.
+// Adds up the parts of a prefill tile, and rounds each warp's rows into its staging.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -11,10 +11,10 @@
 
 namespace quantern {
 
-template <int kVariant>
+template <int kVariant, class Sum>
 class PrefillEpilogue {
   static constexpr PrefillTile kTile = kPrefillTiles[kVariant];
-  static constexpr PrefillLayout kLayout{kTile};
+  static constexpr PrefillLayout kLayout{kTile};  ///< What this uses is the same for all kinds.
 
  public:
   using Totals = Fragment<kTile.channels>;
@@ -69,8 +69,10 @@ class PrefillEpilogue {
     return true;
   }
 
+  template <bool kMayBeWide>
   __device__ void store(Totals& totals, TileOrigin tile) const {
     if (out_.bias.data != nullptr) add_bias(totals, tile.channel);
+    if (kMayBeWide && out_.wide) return store_wide(totals, tile);
 #pragma unroll
     for (int first = 0; first < kChannels; first += kRoundColumns) {
       staging_.reclaim();
@@ -111,10 +113,10 @@ class PrefillEpilogue {
 #pragma unroll
     for (int octet = 0; octet < Totals::kOctets; ++octet) {
       const float4 part = *shared_at<float4>(slot + octet * 16 * kWarpSize);
-      totals.at(octet, 0, 0) += part.x;
-      totals.at(octet, 0, 1) += part.y;
-      totals.at(octet, 1, 0) += part.z;
-      totals.at(octet, 1, 1) += part.w;
+      add_to<Sum>(totals.at(octet, 0, 0), part.x);
+      add_to<Sum>(totals.at(octet, 0, 1), part.y);
+      add_to<Sum>(totals.at(octet, 1, 0), part.z);
+      add_to<Sum>(totals.at(octet, 1, 1), part.w);
     }
   }
 
@@ -125,6 +127,21 @@ class PrefillEpilogue {
       const float bias = widen(out_.bias(0, min(max(channel, 0), out_.channels - 1)), out_.dtype);
       totals.at(i / 2, 0, i % 2) += bias;
       totals.at(i / 2, 1, i % 2) += bias;
+    }
+  }
+
+  __device__ void store_wide(Totals& totals, TileOrigin tile) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = tile.token + warp_ / 4 * kMmaRows + fragment_row(half);
+      const int first = tile.channel + fragment_column(0, 0);
+      const int left = token < out_.tokens ? out_.channels - first : 0;
+      float* const target = &out_.wide_value(token, first);
+#pragma unroll
+      for (int i = 0; i < kChannels / 4; ++i) {
+        const int column = i / 2 * 8 + i % 2;
+        if (column < left) target[column] = totals.at(i / 2, half, i % 2);
+      }
     }
   }
 

@@ -23,7 +23,8 @@ DecodeTiling with_streamed_tokens(DecodeTiling tiling) {
 void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, int channels,
                        int splits, Choice& choice) {
   const GemmShape& shape = request.shape;
-  DecodeTiling tiling{.channels = channels,
+  DecodeTiling tiling{.format = shape.format,
+                      .channels = channels,
                       .tokens = static_cast<int>(std::bit_ceil<unsigned>(shape.tokens)),
                       .splits = splits};
   if (!request.batch_invariant) {
@@ -37,13 +38,12 @@ void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, in
       ceil_div(shape.channels, channels) > kMaxGridY) {
     return;
   }
-  // A call that brings codes gets the order of sums that is best for one that quantizes.
   const auto streamed =
       with_rings(with_streamed_tokens(tiling), shape.k_blocks, slot_bytes(device, 1));
   if (!streamed) return;
   choice.offer(*streamed);
   tiling.quantizes = true;
-  if (tiling.tokens > kMaxQuantizedTokens) return;
+  if (tiling.tokens > kMaxQuantizedTokens || !shape.follows_quantizer) return;
   if (const auto resident = with_rings(tiling, shape.k_blocks, slot_bytes(device, 1))) {
     choice.offer(*resident);
   }
@@ -162,7 +162,7 @@ PrefillTiling completed(PrefillTiling tiling, const PlanRequest& request,
 
 }  // namespace
 
-GemmPlan plan_block_fp8(const PlanRequest& request, const DeviceFacts& device) {
+GemmPlan plan_direct(const PlanRequest& request, const DeviceFacts& device) {
   Choice choice(request.shape, device);
   if (request.shape.tokens <= kMaxDecodeColumns) offer_decode_tiles(request, device, choice);
   // With so few tokens the prefill kernel never wins, but it takes any K.

@@ -1,0 +1,114 @@
+// What the calls share whose weights wgmma reads as they are stored.
+#pragma once
+
+#include <array>
+
+#include "gemm/backends.h"
+#include "ops/gemm_call.h"
+#include "rowwise/dispatch.h"
+
+namespace quantern {
+
+/// What a call does before its GEMM, to leave tokens in the workspace.
+enum class Preparation { kNone, kGather, kQuantize };
+
+template <class Scales>
+struct DirectJob {
+  DirectProblem<Scales> problem;
+  Device device;
+  std::array<Argument, 7> inputs;
+  GemmPlan plan;
+  Preparation preparation = Preparation::kNone;
+  int64_t scale_bytes = 0;  ///< What a quantizer writes behind its codes.
+
+  [[nodiscard]] int64_t token_bytes() const {
+    return int64_t{problem.tokens.count} * as_bytes(problem.weights).width;
+  }
+  [[nodiscard]] int64_t workspace_bytes() const {
+    if (preparation == Preparation::kNone) return 0;
+    return token_bytes() + (preparation == Preparation::kQuantize ? scale_bytes : 0);
+  }
+
+  Status check_weight(const TensorView& weight, std::initializer_list<DType> dtypes) {
+    const Argument argument{"weight", &weight};
+    QUANTERN_TRY(argument.check(dtypes));
+    QUANTERN_TRY(argument.check_rank(2));
+    const Rows& rows = problem.weights = rows_of(weight);
+    const int step = kChunk / size_in_bytes(weight.dtype);
+    if (rows.width == 0 || rows.width % step != 0) {
+      return invalid_argument("weight has ", rows.width,
+                              " columns, expected a positive multiple of ", step);
+    }
+    // A memory-mapped checkpoint may hold a weight at any address, so the CPU takes those.
+    return argument.check_layout(
+        weight.device.is_cuda() ? rows.vectorizable() : rows.column_stride == 1,
+        "rows must be dense, and 16-byte aligned on a GPU");
+  }
+
+  /// Checks the shapes that the weight implies.
+  Status check_activations(const Argument& input, const std::optional<TensorView>& bias,
+                           const TensorView& out) {
+    const Rows& weights = problem.weights;
+    QUANTERN_TRY(check_product(input, weights.count, weights.width, bias, out, problem.out,
+                               size_in_bytes(weights.dtype) == 2));
+    problem.tokens = rows_of(*input.tensor);
+    return {};
+  }
+
+  /// The last checks, once each of the `inputs` has passed its own, and then the plan.
+  Status place_and_plan(const TensorView& out, const GemmOptions& options) {
+    QUANTERN_TRY(check_placement(inputs, std::array{Argument{"out", &out}}));
+    device = out.device;
+    if (problem.out.empty()) return {};
+    const bool may_quantize = problem.tokens.dtype != problem.weights.dtype;
+    if constexpr (kBuiltWithCuda) {
+      if (device.is_cuda()) {
+        // INT8 sums are exact in any order.
+        const GemmShape shape{
+            problem.out.tokens, problem.out.channels,
+            problem.blocks(),   problem.n_offset,
+            format_of(problem), may_quantize || problem.weights.dtype == DType::kFloat8E4M3};
+        plan = remembered_plan(
+            {shape, options.batch_invariant && problem.weights.dtype != DType::kInt8, may_quantize,
+             options.launch.overlap},
+            device, device_facts(device));
+      }
+    }
+    if (may_quantize) {
+      if (!quantizes(plan)) preparation = Preparation::kQuantize;
+    } else if (device.is_cuda() &&
+               !(problem.tokens.evenly_spaced() && problem.tokens.vectorizable())) {
+      preparation = Preparation::kGather;
+    }
+    return {};
+  }
+
+  /// `add_scales(quantizer, memory)` completes the row op that quantizes the tokens, and points the
+  /// problem at its scales.
+  template <class AddScales>
+  Status run(uint8_t* workspace, Launch launch, AddScales add_scales) {
+    if (preparation != Preparation::kNone) {
+      const auto [first, second] = overlap_with_preparation(plan, launch.overlap);
+      launch.overlap = second;
+      const Rows input = problem.tokens;
+      problem.tokens =
+          rows_of(contiguous_view(workspace, problem.weights.dtype, {input.count, input.width}));
+      if (preparation == Preparation::kQuantize) {
+        RowProblem quantizer{.rows = input.count,
+                             .width = input.width,
+                             .tensors = {.input = input, .codes = problem.tokens}};
+        add_scales(quantizer, workspace + token_bytes());
+        QUANTERN_TRY(dispatch(quantizer, device, {launch.stream, first}));
+      } else if constexpr (kBuiltWithCuda) {
+        QUANTERN_TRY(launch_gather_rows(input, nullptr, workspace, device, {launch.stream, first}));
+      }
+    }
+    if constexpr (kBuiltWithCuda) {
+      if (device.is_cuda()) return launch_plan(problem, plan, device, launch);
+    }
+    gemm_on_cpu(problem);
+    return {};
+  }
+};
+
+}  // namespace quantern
