@@ -126,6 +126,49 @@ double direct_decode(const DecodeTiling& tiling, const GemmShape& shape,
   return total;
 }
 
+/// The terms of the prefill kernel for direct kinds.
+struct PrefillCosts {
+  double launch;
+  double cycle;
+  int least_cycles_per_block;
+  /// How much slower weights stream for several rows of tiles, and for each doubling of those.
+  double shared_weights;
+  double shared_weights_doubling;
+  /// Neighbouring SMs that load the same weights share those requests; the splits of a tile do not.
+  double l2_megabyte;
+  double l2_megabyte_when_split;
+  double store_output;
+  double rounds_slowdown;
+  double join_warpgroups_channel;
+  double cluster_cta;
+  double exchange_kilobyte;
+};
+
+constexpr PrefillCosts kWithBlockScales{.launch = 1.37,
+                                        .cycle = 0.548e-3,
+                                        .least_cycles_per_block = 205,
+                                        .shared_weights = 0.17,
+                                        .shared_weights_doubling = 0,
+                                        .l2_megabyte = 0.054,
+                                        .l2_megabyte_when_split = 0.093,
+                                        .store_output = 0.07e-3,
+                                        .rounds_slowdown = 1.15,
+                                        .join_warpgroups_channel = 0.002,
+                                        .cluster_cta = 0.11,
+                                        .exchange_kilobyte = 0.037};
+constexpr PrefillCosts kWithoutBlockScales{.launch = 0.94,
+                                           .cycle = 0.44e-3,
+                                           .least_cycles_per_block = 260,
+                                           .shared_weights = 0,
+                                           .shared_weights_doubling = 0.1,
+                                           .l2_megabyte = 0.033,
+                                           .l2_megabyte_when_split = 0.09,
+                                           .store_output = 0.11e-3,
+                                           .rounds_slowdown = 1.34,
+                                           .join_warpgroups_channel = 0.0053,
+                                           .cluster_cta = 0.097,
+                                           .exchange_kilobyte = 0.02};
+
 }  // namespace
 
 bool preloads_beside_predecessor(const DecodeTiling& tiling, const GemmShape& shape,
@@ -148,19 +191,8 @@ double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
 
 double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape,
                              const DeviceFacts& device) {
-  constexpr double kLaunch = 1.37;
-  constexpr double kCycle = 0.548e-3;
-  constexpr int kLeastCyclesPerBlock = 205;
-  constexpr double kSharedWeightsSlowdown = 1.17;
-  // Neighbouring SMs that load the same weights share those requests; the splits of a tile do not.
-  constexpr double kL2Megabyte = 0.054;
-  constexpr double kL2MegabyteWhenSplit = 0.093;
-  constexpr double kStoreOutput = 0.07e-3;
-  constexpr double kRoundsSlowdown = 1.15;
-  constexpr double kJoinWarpgroupsChannel = 0.002;
-  constexpr double kClusterCta = 0.11;
-  constexpr double kExchangeKilobyte = 0.037;
-
+  const PrefillCosts& costs =
+      shape.format.kind == WeightKind::kBlockFp8 ? kWithBlockScales : kWithoutBlockScales;
   const PrefillTile tile = tiling.tile();
   const double tiles =
       PrefillSchedule(tiling, shape.tokens, shape.channels, shape.n_offset).tiles();
@@ -168,24 +200,27 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
   // Shared memory moves a 128-byte row a cycle: TMA writes each once, and each wgmma reads its own.
   const int loaded_rows = std::min(tile.tokens, shape.tokens) + tile.channels;
   const int read_rows = tile.tokens / kMmaRows * (kMmaRows + tile.channels);
-  const double math = waves * ceil_div(shape.k_blocks, tiling.splits) * kCycle *
-                      std::max(loaded_rows + read_rows, kLeastCyclesPerBlock);
-  const double streaming = weight_microseconds(shape, device) *
-                           (shape.tokens > tile.tokens ? kSharedWeightsSlowdown : 1.0);
+  const double math = waves * ceil_div(shape.k_blocks, tiling.splits) * costs.cycle *
+                      std::max(loaded_rows + read_rows, costs.least_cycles_per_block);
+  const int rows = ceil_div(shape.tokens, tile.tokens);
+  const double streaming =
+      weight_microseconds(shape, device) *
+      (1 + (rows > 1 ? costs.shared_weights : 0) + costs.shared_weights_doubling * std::log2(rows));
   const double l2 = tiles * shape.k_blocks * loaded_rows * kBlock / 1e6 *
-                    (tiling.splits > 1 ? kL2MegabyteWhenSplit : kL2Megabyte);
+                    (tiling.splits > 1 ? costs.l2_megabyte_when_split : costs.l2_megabyte);
   // With one row of tiles, the quantizer's time is time for the weights to arrive.
   const double overlapped = shape.tokens <= kMmaRows ? quantizer_microseconds(shape) : 0;
 
-  double total = kLaunch + quantizer_microseconds(shape) - overlapped +
+  double total = costs.launch + quantizer_microseconds(shape) - overlapped +
                  soft_maximum(kFirstByteLatency + streaming, overlapped + math, l2) +
-                 waves * tile.tokens * tile.channels * kStoreOutput *
-                     (tile.store_rounds > 1 ? kRoundsSlowdown : 1.0);
+                 waves * tile.tokens * tile.channels * costs.store_output *
+                     (tile.store_rounds > 1 ? costs.rounds_slowdown : 1.0);
   if (tiling.splits > 1) {
-    total += kClusterCta * tiling.splits +
-             kExchangeKilobyte * exchanged_kilobytes(tile.tokens, tile.channels, tiling.splits);
+    total +=
+        costs.cluster_cta * tiling.splits +
+        costs.exchange_kilobyte * exchanged_kilobytes(tile.tokens, tile.channels, tiling.splits);
   }
-  if (tile.k_groups() > 1) total += tile.channels * kJoinWarpgroupsChannel;
+  if (tile.k_groups() > 1) total += tile.channels * costs.join_warpgroups_channel;
   return total;
 }
 

@@ -16,6 +16,8 @@ _CAPTURES = 2
 _REPEATS = 9
 # Lets the clocks recover from the power that the work before drew.
 _REST_SECONDS = 0.1
+# With fewer, no case comes near the power limit.
+_LEAST_TOKENS_TO_REST = 256
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,13 @@ def _on_gpu(contender: Contender, tokens: int) -> float:
     copies, calls = _copies_and_calls(contender, tokens)
     rotation = [[operand.clone() for operand in contender.operands] for _ in range(copies)]
     # Now and then the driver takes some 0.2 µs longer over every launch of a graph.
-    return min(_time_a_graph(contender, rotation, calls) for _ in range(_CAPTURES))
+    rest = _REST_SECONDS if tokens >= _LEAST_TOKENS_TO_REST else 0
+    return min(_time_a_graph(contender, rotation, calls, rest) for _ in range(_CAPTURES))
 
 
-def _time_a_graph(contender: Contender, rotation: list[list[Tensor]], calls: int) -> float:
+def _time_a_graph(
+    contender: Contender, rotation: list[list[Tensor]], calls: int, rest: float
+) -> float:
     torch.cuda.synchronize()  # A chained call takes its weights as final.
     # Libraries set themselves up on first use, which cannot be captured.
     contender.run(*rotation[-1])
@@ -76,7 +81,7 @@ def _time_a_graph(contender: Contender, rotation: list[list[Tensor]], calls: int
             if not contender.is_row_op:
                 outputs.clear()  # The next call reuses the memory.
 
-    time.sleep(_REST_SECONDS)
+    time.sleep(rest)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     milliseconds = []
     for _ in range(_REPEATS):
