@@ -14,7 +14,7 @@ function(add_quantern_test name)
 endfunction()
 
 add_quantern_test(host_tests api_test.cpp numerics_test.cpp plan_test.cpp row_api_test.cpp row_plan_test.cpp
-  weight_only_api_test.cpp)
+  scaled_api_test.cpp weight_only_api_test.cpp)
 
 if(QUANTERN_CUDA)
   add_quantern_test(gpu_tests overlap_test.cu row_overlap_test.cu variants_test.cu)

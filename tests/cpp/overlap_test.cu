@@ -2,6 +2,7 @@
 #include "numerics/common.h"
 #include "quantern/block_fp8.h"
 #include "quantern/row_op.h"
+#include "quantern/scaled.h"
 #include "quantern/weight_only.h"
 #include "race_fixture.cuh"
 #include "runtime/checks.h"
@@ -21,6 +22,9 @@ class LaunchRace : public RaceTest {
     GpuMatrix<float> a_scales{tokens, kFeatures / kBlock, 0.01F, 0.003F};
     GpuMatrix<__nv_fp8_e4m3> weight{kChannels, kFeatures, 0, 100};
     GpuMatrix<float> weight_scales{kChannels / kBlock, kFeatures / kBlock, 0.01F, 0.003F};
+    GpuMatrix<float> token_scales{tokens, 1, 0.01F, 0.003F};
+    GpuMatrix<float> channel_scales{kChannels, 1, 0.01F, 0.003F};
+    GpuMatrix<__nv_bfloat16> unquantized{kChannels, kFeatures, 0, 1};
     /// Its scales are then finite.
     GpuMatrix<__nv_bfloat16> packed{kChannels * kFeatures / kBlock * 67 / 16, 8, 0, 1};
     GpuMatrix<int32_t> order{1, kFeatures, kFeatures / 2, kFeatures / 4};
@@ -33,7 +37,17 @@ class LaunchRace : public RaceTest {
     GpuMatrix<float> scratch{std::max(tokens, kChannels), kFeatures / 2, 0, 1};
   };
 
-  enum class Op { kLinear, kGemm, kWeightOnly, kActOrder, kAwq, kChain };
+  enum class Op {
+    kLinear,
+    kGemm,
+    kWeightOnly,
+    kActOrder,
+    kAwq,
+    kScaledLinear,
+    kScaledGemm,
+    kUnquantized,
+    kChain
+  };
 
   Status call(const Layer& layer, Op op, Workspace scratch) const {
     const TensorView x = layer.x.view();
@@ -42,6 +56,7 @@ class LaunchRace : public RaceTest {
     PackedWeight packed{{WeightCode::kInt4, kChannels, kFeatures, kBlock, DType::kBFloat16, true},
                         contiguous_view(layer.packed.data(), DType::kUInt8,
                                         {int64_t(layer.packed.bytes() / 16), 16}, kGpu)};
+    const ScaledWeight scaled{layer.weight.view(), layer.channel_scales.view()};
     const GemmOptions options{.launch = {stream_}};
     switch (op) {
       case Op::kLinear:
@@ -63,6 +78,12 @@ class LaunchRace : public RaceTest {
                              out,
                              options},
                    scratch);
+      case Op::kScaledLinear:
+        return run(ScaledLinear{x, {}, {}, scaled, out, options}, scratch);
+      case Op::kScaledGemm:
+        return run(ScaledGemm{layer.a.view(), layer.token_scales.view(), {}, scaled, out, options});
+      case Op::kUnquantized:
+        return run(Linear{x, layer.unquantized.view(), {}, out, options});
       default:
         // As torch.ops.quantern.chain runs its steps. The last one loads its weights early.
         const auto step = [&](int index) { return Launch{stream_, Overlap{}.step(index, 3)}; };
@@ -78,10 +99,10 @@ class LaunchRace : public RaceTest {
   void for_each_op(Race race) const {
     const Layer layer{GetParam()};
     const GpuMatrix<float> workspace(std::max(GetParam(), kChannels), kFeatures, 0, 1);
-    for (const Op op :
-         {Op::kLinear, Op::kGemm, Op::kWeightOnly, Op::kActOrder, Op::kAwq, Op::kChain}) {
+    for (int op = 0; op <= int(Op::kChain); ++op) {
       const auto launch = [&] {
-        ASSERT_EQ(call(layer, op, {workspace.data(), int64_t(workspace.bytes())}).message(), "");
+        ASSERT_EQ(call(layer, Op(op), {workspace.data(), int64_t(workspace.bytes())}).message(),
+                  "");
       };
       launch();
       race(layer, launch, layer.out.download());
@@ -102,6 +123,9 @@ TEST_P(LaunchRace, WaitsForEveryOperand) {
     check(layer.a_scales);
     check(layer.weight);
     check(layer.weight_scales);
+    check(layer.token_scales);
+    check(layer.channel_scales);
+    check(layer.unquantized);
     check(layer.packed);
     check(layer.order);
     check(layer.qweight);

@@ -29,6 +29,18 @@ def assert_same_bits(actual, expected):
     assert same.all(), f"{(~same).sum()} elements differ, first {(~same).nonzero()[0].tolist()}"
 
 
+def assert_chained_replays_equal_unchained(forward, x):
+    """For `forward(x, chained)`, captured in a CUDA graph, on changing input."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = forward(x, chained=True)
+    for _ in range(200):
+        x.normal_()
+        graph.replay()
+        assert_same_bits(out, forward(x, chained=False))
+    assert out.isfinite().all()
+
+
 def refuses(message):
     return pytest.raises((RuntimeError, ValueError), match=re.escape(message))
 

@@ -13,7 +13,14 @@ from quantern import Overlap
 from reference import FP8
 from scaled_cases import SCHEMES, as_gemm, assert_product, random_gemm, random_layer
 from schemas import Recorder, assert_schema_and_fake_hold
-from tensors import Guarded, activations, assert_same_bits, refuses, strided_copies
+from tensors import (
+    Guarded,
+    activations,
+    assert_chained_replays_equal_unchained,
+    assert_same_bits,
+    refuses,
+    strided_copies,
+)
 
 FLOATS = st.sampled_from([torch.bfloat16, torch.float16])
 TOKENS = st.integers(0, 40) | st.integers(0, 300)
@@ -228,15 +235,7 @@ def test_chained_equals_unchained(tokens):
             )
         return quantern.linear(x, last, overlap=Overlap.EARLY_WEIGHTS if chained else Overlap.NONE)
 
-    x = activations(tokens, widths[0], device="cuda")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = forward(x, chained=True)
-    for _ in range(200):
-        x.normal_()
-        graph.replay()
-        assert_same_bits(out, forward(x, chained=False))
-    assert out.isfinite().all()
+    assert_chained_replays_equal_unchained(forward, activations(tokens, widths[0], device="cuda"))
 
 
 @pytest.mark.gpu

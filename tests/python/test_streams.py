@@ -12,7 +12,7 @@ import quantern
 from quantern import Overlap
 from quantern.nn import Fp8BlockLinear
 from reference import assert_linear
-from tensors import activations, assert_same_bits, weights
+from tensors import activations, assert_chained_replays_equal_unchained, assert_same_bits, weights
 
 TOKENS = [1, 16, 32, 64, 300]
 
@@ -65,15 +65,7 @@ def test_chained_equals_unchained(tokens):
                 x = quantern.block_fp8_linear(x, *weight, overlap=overlap)
         return x
 
-    x = activations(tokens, widths[0], device="cuda")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = forward(x, chained=True)
-    for _ in range(200):
-        x.normal_()
-        graph.replay()
-        assert_same_bits(out, forward(x, chained=False))
-    assert out.isfinite().all()
+    assert_chained_replays_equal_unchained(forward, activations(tokens, widths[0], device="cuda"))
 
 
 def test_threads_equal_serial(device):

@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 import quantern
 from quantern import Overlap
 from schemas import Recorder, assert_schema_and_fake_hold
-from tensors import Guarded, activations, assert_same_bits, refuses, strided_copies
+from tensors import (
+    Guarded,
+    activations,
+    assert_chained_replays_equal_unchained,
+    assert_same_bits,
+    refuses,
+    strided_copies,
+)
 from weight_cases import FLOATS, assert_product, awq_tensors, random_weight
 
 TOKENS = [1, 2, 3, 5, 7, 16, 17, 32, 33, 64, 83, 129, 256, 513]
@@ -267,15 +274,7 @@ def test_chained_equals_unchained(tokens):
                 x = quantern.weight_only_linear(x, weight, overlap=overlap)
         return x
 
-    x = activations(tokens, widths[0], device="cuda")
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = forward(x, chained=True)
-    for _ in range(200):
-        x.normal_()
-        graph.replay()
-        assert_same_bits(out, forward(x, chained=False))
-    assert out.isfinite().all()
+    assert_chained_replays_equal_unchained(forward, activations(tokens, widths[0], device="cuda"))
 
 
 @pytest.mark.gpu
