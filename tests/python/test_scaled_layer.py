@@ -108,6 +108,10 @@ def test_refuses_bad_options():
     layers[1].input_scale *= 2
     with refuses("layer 1 has input_scale"):
         ScaledLinear.merge(*layers)
+    with refuses("layer 1 is Linear, expected ScaledLinear"):
+        ScaledLinear.merge(layers[0], torch.nn.Linear(32, 8))
+    with refuses("input_scale is 0.1, expected a tensor"):
+        ScaledLinear.from_linear(torch.nn.Linear(32, 8), input_scale=0.1)
 
 
 def test_merge_keeps_one_copy(device, batch_invariant, scheme):
@@ -157,6 +161,13 @@ def test_linears_share_a_quantizer_only_if_it_is_the_same(device):
     )
     assert_same_bits(compiled(x), tuple(layer(x) for layer in layers))
     assert compiled.fused == ["quantize", *["scaled_gemm"] * 2, *["scaled_linear"] * 3]
+
+
+def test_the_pass_keeps_the_refusal_of_several_static_scales():
+    layer, x = random_layer(32, 64, "cpu", "fp8 static"), activations(64, 64, device="cpu")
+    layer.input_scale = torch.ones(64)
+    with refuses("input_scale has shape [64], expected [1]"):
+        Compiled(lambda x: layer(quantern.rms_norm(x)))(x)
 
 
 def test_the_unquantized_linear_chains_behind_a_norm(device):

@@ -99,6 +99,9 @@ def _quantizer_of(reader: Node, value: Node) -> RowCall | None:
         return RowCall(value, group_rows=1, group_columns=BLOCK, offset=k_offset, flags=flags)
     if reader.target is SCALED_LINEAR:
         scale, zero_point, weight, _, sums = cast(tuple[Any, ...], reader.args[1:6])
+        given = [nodes.value_of(node) for node in (scale, zero_point) if node is not None]
+        if not all(nodes.known_equal(tensor.numel(), 1) for tensor in given):
+            return None  # The linear refuses it, where a quantizer would broadcast it.
         options = token_quantizer(nodes.value_of(weight).dtype, scale is not None, sums is not None)
         return RowCall(value, None, None, None, None, scale, zero_point, *options)
     call = row_call(reader)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 
-def check_alike(layers: Sequence[Any], *names: str) -> None:
+def check_alike(kind: type, layers: Sequence[Any], *names: str) -> None:
     if not layers:
         raise ValueError("layers is empty, expected at least one")
     for index, layer in enumerate(layers):
+        if not isinstance(layer, kind):
+            raise ValueError(f"layer {index} is {type(layer).__name__}, expected {kind.__name__}")
         for name in names:
             value, expected = getattr(layer, name), getattr(layers[0], name)
             if value != expected:

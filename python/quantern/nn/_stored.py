@@ -48,6 +48,9 @@ class StoredLinear(torch.nn.Module):
 
     @classmethod
     def _wrapping(cls, tensors: dict[str, Tensor | None], **options: Any) -> Self:
+        for name, tensor in tensors.items():
+            if tensor is not None and not torch.is_tensor(tensor):
+                raise ValueError(f"{name} is {tensor!r}, expected a tensor")
         state = {name: tensor.detach() for name, tensor in tensors.items() if tensor is not None}
         weight = state["weight"]
         if weight.dim() != 2:

@@ -71,7 +71,7 @@ class Fp8BlockLinear(StoredLinear):
 
         Their weights move into the new layer, and they go on working on views of it.
         """
-        check_alike(layers, "in_features", "k_offset", "power_of_two_scales")
+        check_alike(cls, layers, "in_features", "k_offset", "power_of_two_scales")
         first, end = layers[0], layers[0].n_offset
         for index, layer in enumerate(layers):
             if index and (end % BLOCK or layer.n_offset):

@@ -89,7 +89,7 @@ class ScaledLinear(StoredLinear):
             {"weight": weight, "weight_scale": weight_scale, "bias": bias}
             | {"input_scale": input_scale, "input_zero_point": input_zero_point},
             code_dtype=weight.dtype,
-            per_channel=weight_scale.numel() != 1,
+            per_channel=torch.as_tensor(weight_scale).numel() != 1,
             static=input_scale is not None,
             zero_points=zero_points or input_zero_point is not None,
         )
@@ -108,8 +108,8 @@ class ScaledLinear(StoredLinear):
 
         Their weights move into the new layer, and they go on working on views of it.
         """
-        check_alike(layers, "in_features", "code_dtype", "static", "zero_points")
-        check_alike(layers, "input_scale", "input_zero_point")
+        check_alike(cls, layers, "in_features", "code_dtype", "static", "zero_points")
+        check_alike(cls, layers, "input_scale", "input_zero_point")
         first = layers[0]
         merged = cls.from_quantized(
             torch.cat([layer.weight for layer in layers]),

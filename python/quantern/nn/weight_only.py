@@ -75,7 +75,7 @@ class WeightOnlyLinear(torch.nn.Module):
 
         The new layer has a copy of their weights, so drop them afterwards.
         """
-        check_alike(layers, "in_features", "layout")
+        check_alike(cls, layers, "in_features", "layout")
         first = layers[0]
         for index, layer in enumerate(layers):
             if (
