@@ -1,5 +1,5 @@
 // Estimated microseconds for a tiling, to rank it against others. The terms follow what bounds each
-// kernel (docs/design.md); their factors are fitted to H100 timings of 20 to 36 layer sizes.
+// kernel (docs/design.md); their factors are fitted to H100 timings of 17 to 36 layer sizes.
 #pragma once
 
 #include "gemm/plan.h"
@@ -11,7 +11,7 @@ namespace quantern {
 bool preloads_beside_predecessor(const DecodeTiling& tiling, const GemmShape& shape,
                                  const DeviceFacts& device);
 
-/// For block FP8, these include the quantization of the tokens, inside the kernel or before it.
+/// A direct kind that follows a quantizer pays for that too, inside the kernel or before it.
 double estimate_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
                              const DeviceFacts& device);
 double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape,

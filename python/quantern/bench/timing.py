@@ -62,8 +62,8 @@ def _copies_and_calls(contender: Contender, tokens: int) -> tuple[int, int]:
 def _on_gpu(contender: Contender, tokens: int) -> float:
     copies, calls = _copies_and_calls(contender, tokens)
     rotation = [[operand.clone() for operand in contender.operands] for _ in range(copies)]
-    # Now and then the driver takes some 0.2 µs longer over every launch of a graph.
     rest = _REST_SECONDS if tokens >= _LEAST_TOKENS_TO_REST else 0
+    # Now and then the driver takes some 0.2 µs longer over every launch of a graph.
     return min(_time_a_graph(contender, rotation, calls, rest) for _ in range(_CAPTURES))
 
 
