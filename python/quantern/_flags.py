@@ -32,11 +32,6 @@ CODES = FP8_CODES | INT8_CODES
 OUTPUT_DTYPES = {torch.bfloat16: 0, torch.float16: FLOAT16_OUTPUT, torch.float32: FLOAT32_OUTPUT}
 
 
-def for_linear(power_of_two_scales: bool) -> int:
-    """Those of the quantizer inside a block-FP8 linear."""
-    return FP8_CODES + COLUMN_MAJOR_SCALES + (POWER_OF_TWO_SCALES if power_of_two_scales else 0)
-
-
 def of_overlap(overlap: int) -> int:
     if overlap & ~OVERLAP:
         raise ValueError(f"overlap is {overlap}, expected a quantern.Overlap")

@@ -11,6 +11,12 @@ from quantern import _flags
 BLOCK = 128
 # As an extent of a group.
 WHOLE = -1
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)
+
+
+def check_activation_dtype(subject: str, dtype: torch.dtype) -> None:
+    if dtype not in ACTIVATION_DTYPES:
+        raise ValueError(f"{subject} {dtype}, expected torch.bfloat16 or torch.float16")
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -33,10 +39,16 @@ def _column_major(
     return codes.new_empty_strided((*codes.shape[:-1], width), (*strides, pitch), dtype=dtype)
 
 
+def block_quantizer(k_offset: int, power_of_two_scales: bool) -> tuple[int, int, int, int]:
+    """The last arguments of the row op inside a block-FP8 linear: its grid, and its flags."""
+    flags = _flags.FP8_CODES + _flags.COLUMN_MAJOR_SCALES
+    return 1, BLOCK, k_offset, flags + (_flags.POWER_OF_TWO_SCALES if power_of_two_scales else 0)
+
+
 def token_quantizer(
     code_dtype: torch.dtype, static: bool, zero_points: bool
 ) -> tuple[int, int, int, int]:
-    """The last arguments of the row op inside a scaled linear: its grid, and its flags."""
+    """Likewise for a scaled linear."""
     flags = _flags.INT8_CODES if code_dtype == torch.int8 else _flags.FP8_CODES
     flags += _flags.ZERO_POINTS if zero_points else 0
     return (0, 0, 0, flags + _flags.STATIC_SCALES) if static else (1, WHOLE, 0, flags)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from quantern import _flags, _library, options
+from quantern._outputs import check_activation_dtype
 from quantern.options import Overlap
 
 # Naming the overload saves its look-up in every eager call.
@@ -23,8 +24,8 @@ def check_out_dtype(out_dtype: torch.dtype | None, out: Tensor | None) -> None:
 
 def output_flags(out_dtype: torch.dtype | None, out: Tensor | None, bias: Tensor | None) -> int:
     """For a GEMM of quantized input, which does not tell the output's dtype."""
-    if out_dtype not in (None, torch.bfloat16, torch.float16):
-        raise ValueError(f"out_dtype is {out_dtype}, expected torch.bfloat16 or torch.float16")
+    if out_dtype is not None:
+        check_activation_dtype("out_dtype is", out_dtype)
     check_out_dtype(out_dtype, out)
     if out_dtype is None and bias is not None:
         out_dtype = bias.dtype

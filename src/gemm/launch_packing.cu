@@ -5,8 +5,6 @@
 namespace quantern {
 namespace {
 
-constexpr int kMaxGridY = 65535;
-
 /// A CTA takes the records of one strip, and a thread one word of each.
 template <class Task>
 __global__ void for_each_word(const __grid_constant__ Task task) {

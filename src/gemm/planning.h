@@ -10,7 +10,6 @@
 namespace quantern {
 
 inline constexpr std::array kSplits{1, 2, 3, 4, 6, 8};
-inline constexpr int kMaxGridY = 65535;
 inline constexpr int kKilobyte = 1024;
 /// The weights that cover the wait for a loader's first request.
 inline constexpr int64_t kPrefetchBytes = int64_t{32} * kKilobyte;

@@ -14,6 +14,7 @@ inline constexpr bool kBuiltWithCuda = false;
 #endif
 
 inline constexpr int kMaxClusterSize = 8;
+inline constexpr int kMaxGridY = 65535;
 
 /// What planners know about a GPU.
 struct DeviceFacts {

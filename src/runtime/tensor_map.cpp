@@ -76,7 +76,7 @@ OperandBoxes operand_boxes(const Rows& rows, int box_rows, int lead, int blocks,
 
 Status encode_operand_maps(const Rows& rows, const OperandBoxes& boxes, OperandMaps& maps) {
   const Matrix<uint8_t> bytes = viewed_as<uint8_t>(rows);
-  const int width = rows.width * size_in_bytes(rows.dtype);
+  const int width = as_bytes(rows).width;
   QUANTERN_TRY(encode(bytes, rows.count, width, {boxes.box_rows, kBlock, boxes.blocks},
                       boxes.folded, maps.full));
   if (boxes.edge_row >= rows.count) return {};

@@ -101,22 +101,28 @@ def pack_scales(scales):
     return sum(padded[..., byte::4] << 8 * byte for byte in range(4)).int()
 
 
-def assert_gemm(out, a, a_scale, weight, weight_scale, bias=None, n_offset=0, k_offset=0):
-    """Each element is within a step of its dtype plus 2^-10 of the sum of its terms' magnitudes.
-
-    Returns the relative L2 error.
-    """
-    a = a.double() * spread(a_scale.double(), a.shape, (1, 128), (0, k_offset))
-    scales = spread(weight_scale.double(), weight.shape, (128, 128), (n_offset, k_offset))
-    weight = weight.double() * scales
-    expected = a @ weight.T + (0 if bias is None else bias.double())
+def assert_near(out, expected, allowance):
+    """Each element is within a step of its dtype plus `allowance`. Gives the relative L2 error."""
     info = torch.finfo(out.dtype)
     step = info.eps * 2 ** expected.abs().clamp(min=info.tiny).log2().floor()
-    error = out.double() - expected
     assert out.shape == expected.shape
-    wrong = ~(error.abs() <= step + 2**-10 * (a.abs() @ weight.abs().T))
+    error = out.double() - expected
+    wrong = ~(error.abs() <= step + allowance)
     assert not wrong.any(), f"{wrong.sum()} elements are off, first {wrong.nonzero()[0].tolist()}"
     return float(error.norm() / expected.norm())
+
+
+def assert_near_product(out, x, weight, bias, share):
+    """The allowance is a `share` of the sum of the terms' magnitudes."""
+    x, weight = x.double(), weight.double()
+    expected = x @ weight.T + (0 if bias is None else bias.double())
+    return assert_near(out, expected, share * (x.abs() @ weight.abs().T))
+
+
+def assert_gemm(out, a, a_scale, weight, weight_scale, bias=None, n_offset=0, k_offset=0):
+    a = a.double() * spread(a_scale.double(), a.shape, (1, 128), (0, k_offset))
+    scales = spread(weight_scale.double(), weight.shape, (128, 128), (n_offset, k_offset))
+    return assert_near_product(out, a, weight.double() * scales, bias, 2**-10)
 
 
 def assert_linear(out, x, weight, weight_scale, bias=None, power_of_two_scales=False, **offsets):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import quantern
-from reference import FP8
+from reference import FP8, assert_near_product
 
 LIMITS = {FP8: 0.0022, torch.int8: 0.0019, torch.bfloat16: 0.0019, torch.float16: 0.0019}
 # The code dtype, and whether the input's scale is static and has a zero point.
@@ -96,18 +96,8 @@ def as_gemm(layer, x):
 
 
 def assert_product(out, x, weight, bias=None, kind=None):
-    """Each element is within a step of its dtype plus a share of the sum of its terms' magnitudes.
-
-    That share is 2^-10 for FP8, and FP32's rounding otherwise. Returns the relative L2 error.
-    """
-    kind, x, weight = kind or x.dtype, x.double(), weight.double()
-    expected = x @ weight.T + (0 if bias is None else bias.double())
-    info = torch.finfo(out.dtype)
-    step = info.eps * 2 ** expected.abs().clamp(min=info.tiny).log2().floor()
-    assert out.shape == expected.shape
-    error = out.double() - expected
-    wrong = ~(error.abs() <= step + 2 ** (-10 if kind == FP8 else -19) * (x.abs() @ weight.abs().T))
-    assert not wrong.any(), f"{wrong.sum()} elements are off, first {wrong.nonzero()[0].tolist()}"
-    relative = float(error.norm() / expected.norm())
+    """Only FP8 sums lose more than FP32's rounding. Returns the relative L2 error."""
+    kind = kind or x.dtype
+    relative = assert_near_product(out, x, weight, bias, 2 ** (-10 if kind == FP8 else -19))
     assert relative < LIMITS[kind] or out.numel() < 4000
     return relative

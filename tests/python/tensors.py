@@ -41,6 +41,13 @@ def assert_chained_replays_equal_unchained(forward, x):
     assert out.isfinite().all()
 
 
+def peak_bytes(call):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
 def refuses(message):
     return pytest.raises((RuntimeError, ValueError), match=re.escape(message))
 

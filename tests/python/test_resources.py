@@ -10,18 +10,11 @@ import torch
 import quantern
 from quantern.nn import Fp8BlockLinear
 from row_cases import PROLOGUES, prologue_case
-from tensors import activations, weights
+from tensors import activations, peak_bytes, weights
 
 
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def peak_bytes(call):
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    call()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 def test_a_million_calls_leak_nothing(device):

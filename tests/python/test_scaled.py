@@ -18,6 +18,7 @@ from tensors import (
     activations,
     assert_chained_replays_equal_unchained,
     assert_same_bits,
+    peak_bytes,
     refuses,
     strided_copies,
 )
@@ -254,11 +255,8 @@ def test_past_two_to_the_31_elements():
 @pytest.mark.parametrize("tokens", [1, 512])
 def test_a_call_allocates_its_output_and_at_most_the_quantized_input(tokens):
     x, layer = activations(tokens, 4096, device="cuda"), random_layer(2048, 4096, "cuda", "fp8")
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    out = layer(x)
-    extra = torch.cuda.max_memory_allocated() - before - out.nbytes
-    assert extra <= (0 if tokens == 1 else tokens * (4096 + 4) + 512)
+    extra = peak_bytes(lambda: layer(x)) - tokens * 2048 * 2
+    assert extra <= (0 if tokens == 1 else tokens * (4096 + 4))
 
 
 def test_schemas_and_fakes_tell_the_truth(device):

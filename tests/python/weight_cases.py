@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import quantern
-from reference import FP8
+from reference import FP8, assert_near_product
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32]
 
@@ -70,19 +70,10 @@ def random_weight(
 
 
 def assert_product(out, x, values, bias=None):
-    """Each element is within a step of its dtype plus 2^-8 of the sum of its terms' magnitudes.
-
-    Returns the relative L2 error.
-    """
-    expected = x.double() @ values.T + (0 if bias is None else bias.double())
-    info = torch.finfo(out.dtype)
-    step = info.eps * 2 ** expected.abs().clamp(min=info.tiny).log2().floor()
-    assert (out.shape, out.dtype) == (expected.shape, x.dtype)
-    error = out.double() - expected
-    wrong = ~(error.abs() <= step + 2**-8 * (x.double().abs() @ values.abs().T))
-    assert not wrong.any(), f"{wrong.sum()} elements are off, first {wrong.nonzero()[0].tolist()}"
+    """Returns the relative L2 error."""
+    assert out.dtype == x.dtype
+    relative = assert_near_product(out, x, values, bias, 2**-8)
     # Among thousands of terms that bound would hide a wrong one, so a large output meets this too.
-    relative = float(error.norm() / expected.norm())
     assert relative < 0.003 or min(out.shape[-1], x.shape[-1]) < 64 or out.numel() < 1000
     return relative
 

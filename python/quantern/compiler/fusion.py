@@ -18,7 +18,7 @@ from quantern._chain import (
     WEIGHT_ONLY,
 )
 from quantern._library import ops
-from quantern._outputs import BLOCK, token_quantizer
+from quantern._outputs import block_quantizer, token_quantizer
 from quantern.compiler import nodes
 from quantern.compiler.nodes import RowCall, row_call
 from quantern.compiler.patterns import addends, plain_prologue
@@ -95,8 +95,10 @@ def _quantizer_of(reader: Node, value: Node) -> RowCall | None:
         return None
     if reader.target is LINEAR:
         k_offset: Any = reader.args[-2]
-        flags = _flags.for_linear(bool(nodes.flags_of(reader) & _flags.POWER_OF_TWO_SCALES))
-        return RowCall(value, group_rows=1, group_columns=BLOCK, offset=k_offset, flags=flags)
+        options = block_quantizer(
+            k_offset, bool(nodes.flags_of(reader) & _flags.POWER_OF_TWO_SCALES)
+        )
+        return RowCall(value, None, None, None, None, None, None, *options)
     if reader.target is SCALED_LINEAR:
         scale, zero_point, weight, _, sums = cast(tuple[Any, ...], reader.args[1:6])
         given = [nodes.value_of(node) for node in (scale, zero_point) if node is not None]

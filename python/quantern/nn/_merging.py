@@ -1,10 +1,13 @@
 """What the layers' `merge` methods share."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from quantern._outputs import BLOCK
 
 
 def check_alike(kind: type, layers: Sequence[Any], *names: str) -> None:
@@ -17,6 +20,16 @@ def check_alike(kind: type, layers: Sequence[Any], *names: str) -> None:
             value, expected = getattr(layer, name), getattr(layers[0], name)
             if value != expected:
                 raise ValueError(f"layer {index} has {name} {value}, expected {expected}")
+
+
+def check_whole_blocks(spans: Sequence[tuple[int, int]]) -> None:
+    """For layers with block scales, each given as its offset within a block and its channels."""
+    for index, (before, (offset, _)) in enumerate(pairwise(spans), 1):
+        if sum(before) % BLOCK or offset:
+            raise ValueError(
+                f"layer {index} would start inside a block of scales, expected the layers"
+                f" before it to end at a multiple of {BLOCK}"
+            )
 
 
 def joined_bias(layers: Sequence[Any]) -> Tensor | None:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from quantern._outputs import check_activation_dtype
+
 if TYPE_CHECKING:
     from typing_extensions import Self
 
@@ -33,8 +35,7 @@ class StoredLinear(torch.nn.Module):
         super().__init__()
         if in_features <= 0 or in_features % K_STEP:
             raise ValueError(f"in_features is {in_features}, expected a positive multiple of 16")
-        if dtype not in (torch.bfloat16, torch.float16):
-            raise ValueError(f"dtype is {dtype}, expected torch.bfloat16 or torch.float16")
+        check_activation_dtype("dtype is", dtype)
         self.in_features = in_features
         self.out_features = out_features
         codes = torch.empty(out_features, in_features, dtype=code_dtype, device=device)

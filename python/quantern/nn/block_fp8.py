@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantern._chain import LINEAR
 from quantern._outputs import BLOCK, ceil_div
-from quantern.nn._merging import check_alike, joined_bias
+from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias
 from quantern.nn._stored import K_STEP, StoredLinear
-from quantern.ops import block_fp8_linear
+from quantern.ops import gemm_flags
+from quantern.options import Overlap
 from quantern.rows import quantize_block_fp8
 
 
@@ -72,14 +74,8 @@ class Fp8BlockLinear(StoredLinear):
         Their weights move into the new layer, and they go on working on views of it.
         """
         check_alike(cls, layers, "in_features", "k_offset", "power_of_two_scales")
-        first, end = layers[0], layers[0].n_offset
-        for index, layer in enumerate(layers):
-            if index and (end % BLOCK or layer.n_offset):
-                raise ValueError(
-                    f"layer {index} would start inside a block of scales, expected the layers"
-                    f" before it to end at a multiple of {BLOCK}"
-                )
-            end += layer.out_features
+        check_whole_blocks([(layer.n_offset, layer.out_features) for layer in layers])
+        first = layers[0]
         merged = cls.from_quantized(
             torch.cat([layer.weight for layer in layers]),
             torch.cat([layer.weight_scale_inv for layer in layers]),
@@ -124,15 +120,14 @@ class Fp8BlockLinear(StoredLinear):
             k_offset=offsets[1],
         )
 
+    def operands(self) -> tuple[Any, ...]:
+        """The arguments of the op, between its input and its flags."""
+        buffers = self._buffers  # Module.__getattr__ would add a microsecond each.
+        weights = buffers["weight"], buffers["weight_scale_inv"], buffers["bias"]
+        return *weights, self.n_offset, self.k_offset
+
     def forward(self, x: Tensor) -> Tensor:
-        # Module.__getattr__ would add a microsecond to each eager call.
-        buffers: dict[str, Any] = self._buffers
-        return block_fp8_linear(
-            x,
-            buffers["weight"],
-            buffers["weight_scale_inv"],
-            buffers["bias"],
-            power_of_two_scales=self.power_of_two_scales,
-            n_offset=self.n_offset,
-            k_offset=self.k_offset,
+        out: Tensor = LINEAR(
+            x, *self.operands(), gemm_flags(Overlap.NONE, self.power_of_two_scales)
         )
+        return out

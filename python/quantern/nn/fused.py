@@ -18,7 +18,12 @@ from quantern._chain import (
     Chain,
     run_step,
 )
-from quantern._outputs import BLOCK, output_dtypes, token_quantizer
+from quantern._outputs import (
+    block_quantizer,
+    check_activation_dtype,
+    output_dtypes,
+    token_quantizer,
+)
 from quantern.nn.block_fp8 import Fp8BlockLinear
 from quantern.nn.scaled import ScaledLinear
 from quantern.nn.weight_only import WeightOnlyLinear
@@ -37,46 +42,37 @@ def _call_now(op: Any, results: int, *arguments: Any) -> Sequence[Tensor]:
     return run_step(op, *arguments)
 
 
-def _operands(linear: Fp8BlockLinear) -> tuple[Any, ...]:
-    buffers = linear._buffers  # Module.__getattr__ would add a microsecond each.
-    weights = buffers["weight"], buffers["weight_scale_inv"], buffers["bias"]
-    return *weights, linear.n_offset, linear.k_offset
+def _add_row_op(
+    add: _AddStep, prologue: tuple[Any, ...], given: tuple[Any, Any], quantizer: tuple[int, ...]
+) -> tuple[Sequence[Any], Any]:
+    """Gives the values or the quantizer's results, and any sum."""
+    *tensors, prologue_flags = prologue
+    *grid, flags = quantizer
+    count, has_sum = len(output_dtypes(flags)) or 1, tensors[1] is not None
+    results = add(ROW_OP, count + has_sum, *tensors, None, *given, *grid, flags + prologue_flags)
+    return results[:count], results[count] if has_sum else None
 
 
 def _feed(
-    add: _AddStep, prologue: tuple[Any, ...], flags: int, linear: Linear, dtype: torch.dtype
+    add: _AddStep, prologue: tuple[Any, ...], linear: Linear, dtype: torch.dtype
 ) -> tuple[Any, Any]:
     """Adds a prologue, any quantizer of `linear`, and its GEMM. Gives the output, and any sum.
 
-    `prologue` is x, the residual, the weight and eps.
+    `prologue` is x, the residual, the weight, eps and its flags.
     """
-
-    def row_op(*quantizer: Any) -> tuple[Sequence[Any], Any]:
-        """Takes the op's arguments from `given` on."""
-        count = len(output_dtypes(quantizer[-1])) or 1
-        results = add(
-            ROW_OP,
-            count + (prologue[1] is not None),
-            *prologue,
-            None,
-            *quantizer[:-1],
-            quantizer[-1] + flags,
-        )
-        return results[:count], None if prologue[1] is None else results[count]
-
     if isinstance(linear, WeightOnlyLinear):
-        (values,), summed = row_op(None, None, 0, 0, 0, 0)
+        (values,), summed = _add_row_op(add, prologue, (None, None), (0, 0, 0, 0))
         return _add_layer(add, linear, values, summed, dtype)
     output = gemm_flags(Overlap.NONE) + _flags.OUTPUT_DTYPES[dtype]
     if isinstance(linear, ScaledLinear):
         scale, zero_point, *weights = linear.operands()
         options = token_quantizer(linear.code_dtype, linear.static, linear.zero_points)
-        (codes, *found), summed = row_op(scale, zero_point, *options)
+        (codes, *found), summed = _add_row_op(add, prologue, (scale, zero_point), options)
         scales = (*found, None)[:2] if found else (scale, zero_point)
         return add(SCALED_GEMM, 1, codes, *scales, *weights, output)[0], summed
-    options = (1, BLOCK, linear.k_offset, _flags.for_linear(linear.power_of_two_scales))
-    quantized, summed = row_op(None, None, *options)
-    return add(GEMM, 1, *quantized, *_operands(linear), output)[0], summed
+    options = block_quantizer(linear.k_offset, linear.power_of_two_scales)
+    quantized, summed = _add_row_op(add, prologue, (None, None), options)
+    return add(GEMM, 1, *quantized, *linear.operands(), output)[0], summed
 
 
 class _Fused(torch.nn.Module):
@@ -88,8 +84,7 @@ class _Fused(torch.nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """With `residual`, each norm takes its input plus that; the last sum is returned too."""
-        if x.dtype not in (torch.bfloat16, torch.float16):
-            raise ValueError(f"x has dtype {x.dtype}, expected torch.bfloat16 or torch.float16")
+        check_activation_dtype("x has dtype", x.dtype)
         chain = None if torch.compiler.is_compiling() else Chain()  # The pass makes longer ones.
         out, summed = self.add_steps(chain.add if chain else _call_now, x, residual, x.dtype)
         if residual is not None and summed is residual:
@@ -110,7 +105,7 @@ def _add_layer(
         op = SCALED_LINEAR if isinstance(layer, ScaledLinear) else WEIGHT_ONLY
         return add(op, 1, x, *layer.operands(), gemm_flags(Overlap.NONE))[0], residual
     flags = gemm_flags(Overlap.NONE, layer.power_of_two_scales)
-    return add(LINEAR, 1, x, *_operands(layer), flags)[0], residual
+    return add(LINEAR, 1, x, *layer.operands(), flags)[0], residual
 
 
 class NormLinear(_Fused):
@@ -144,7 +139,7 @@ class NormLinear(_Fused):
         self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
     ) -> tuple[Any, Any]:
         flags = _flags.RMS_NORM + (_flags.UNIT_OFFSET if self.unit_offset else 0)
-        return _feed(add, (x, residual, self.weight, self.eps), flags, self.linear, dtype)
+        return _feed(add, (x, residual, self.weight, self.eps, flags), self.linear, dtype)
 
 
 class GatedMlp(_Fused):
@@ -174,7 +169,7 @@ class GatedMlp(_Fused):
     ) -> tuple[Any, Any]:
         both, residual = _add_layer(add, self.gate_up, x, residual, dtype)
         flags = _ACTIVATIONS[self.activation]
-        return _feed(add, (both, None, None, None), flags, self.down, dtype)[0], residual
+        return _feed(add, (both, None, None, None, flags), self.down, dtype)[0], residual
 
 
 class FusedSequence(_Fused):

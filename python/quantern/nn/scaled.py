@@ -108,8 +108,9 @@ class ScaledLinear(StoredLinear):
 
         Their weights move into the new layer, and they go on working on views of it.
         """
-        check_alike(cls, layers, "in_features", "code_dtype", "static", "zero_points")
-        check_alike(cls, layers, "input_scale", "input_zero_point")
+        check_alike(
+            cls, layers, "in_features", "code_dtype", "static", "zero_points", *_OPERANDS[:2]
+        )
         first = layers[0]
         merged = cls.from_quantized(
             torch.cat([layer.weight for layer in layers]),

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from quantern._chain import WEIGHT_ONLY
-from quantern._outputs import BLOCK
-from quantern.nn._merging import check_alike, joined_bias
+from quantern._outputs import ACTIVATION_DTYPES, check_activation_dtype
+from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
 from quantern.weight_only.checks import FLOATS, check_tensor
 from quantern.weight_only.layouts import Fp8Block, Layout
 from quantern.weight_only.packed import PackedWeight, joined, unloaded
 
-_DTYPES = (torch.bfloat16, torch.float16)
+
+def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)
 
 
 class WeightOnlyLinear(torch.nn.Module):
@@ -45,8 +47,7 @@ class WeightOnlyLinear(torch.nn.Module):
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
-        if dtype not in _DTYPES:
-            raise ValueError(f"dtype is {dtype}, expected torch.bfloat16 or torch.float16")
+        check_activation_dtype("dtype is", dtype)
         self.in_features = in_features
         self.out_features = out_features
         self.layout = layout
@@ -77,18 +78,10 @@ class WeightOnlyLinear(torch.nn.Module):
         """
         check_alike(cls, layers, "in_features", "layout")
         first = layers[0]
+        if isinstance(first.layout, Fp8Block):
+            check_whole_blocks([(0, layer.out_features) for layer in layers])
         for index, layer in enumerate(layers):
-            if (
-                index
-                and isinstance(layer.layout, Fp8Block)
-                and layers[index - 1].out_features % BLOCK
-            ):
-                raise ValueError(
-                    f"layer {index} would start inside a block of scales, expected the layers"
-                    f" before it to end at a multiple of {BLOCK}"
-                )
-            orders = [[] if part.order is None else part.order.tolist() for part in (first, layer)]
-            if orders[0] != orders[1]:
+            if not _same_order(layer.order, first.order):
                 raise ValueError(f"layer {index} has another g_idx than layer 0, expected the same")
         weight = joined([layer.packed_weight for layer in layers])
         return cls._holding(first.layout, weight, joined_bias(layers))
@@ -101,7 +94,7 @@ class WeightOnlyLinear(torch.nn.Module):
         layer._hold(weight)
         if bias is not None:
             bias = check_tensor(f"{prefix}bias", bias, FLOATS, weight.shape[:1])
-            dtype = bias.dtype if bias.dtype in _DTYPES else torch.bfloat16
+            dtype = bias.dtype if bias.dtype in ACTIVATION_DTYPES else torch.bfloat16
             layer.bias = bias.to(weight.data.device, dtype, copy=True)
         return layer
 

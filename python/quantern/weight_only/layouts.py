@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from quantern._outputs import BLOCK, WHOLE, ceil_div
-from quantern.quantizers import PerToken
-from quantern.rows import quantize_block_fp8, quantize_rows
+from quantern.rows import quantize_block_fp8, quantize_channels
 from quantern.weight_only.checks import (
     FLOATS,
     check_bits,
@@ -311,7 +310,7 @@ class Fp8Channel(Layout):
     names = ("weight", "weight_scale")
 
     def quantize(self, weight: Tensor) -> PackedWeight:
-        return self.pack(dict(zip(self.names, quantize_rows(weight, PerToken()), strict=True)))
+        return self.pack(dict(zip(self.names, quantize_channels(weight), strict=True)))
 
     def format(self, shape: tuple[int, int], dtype: torch.dtype) -> Format:
         return format_of(shape, "fp8", WHOLE, torch.float32, False)
