@@ -41,13 +41,19 @@ add_library(quantern STATIC
   src/gemm/plan.cpp
   src/gemm/plan_direct.cpp
   src/gemm/plan_weight_only.cpp
+  src/moe/cpu.cpp
+  src/moe/plan.cpp
   src/ops/block_fp8.cpp
+  src/ops/expert_job.cpp
   src/ops/gemm_call.cpp
+  src/ops/grouped_gemm.cpp
+  src/ops/moe.cpp
   src/ops/packed_weight.cpp
   src/ops/quantize.cpp
   src/ops/quantized_tensor.cpp
   src/ops/row_op.cpp
   src/ops/scaled.cpp
+  src/ops/top_k.cpp
   src/ops/weight_only.cpp
   src/rowwise/cpu.cpp
   src/rowwise/dispatch.cpp
@@ -74,6 +80,11 @@ if(QUANTERN_CUDA)
     src/gemm/launch_packing.cu
     src/gemm/launch_scaled_decode.cu
     src/gemm/launch_scaled_prefill.cu
+    src/moe/launch_fp8.cu
+    src/moe/launch_packed.cu
+    src/moe/launch_pairs.cu
+    src/moe/launch_prefill.cu
+    src/moe/launch_top_k.cu
     src/rowwise/launch_bf16.cu
     src/rowwise/launch_dequantize.cu
     src/rowwise/launch_fp16.cu

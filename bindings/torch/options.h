@@ -30,6 +30,9 @@ enum Flag : int64_t {
   kHadamard = 1 << 18,
   kKeepValues = 1 << 19,
   kRoundOnce = 1 << 20,
+  kSigmoid = 1 << 21,
+  kRenormalize = 1 << 22,
+  kMasked = 1 << 23,
 };
 
 /// Whether any of `wanted` is set.

@@ -11,11 +11,11 @@ namespace quantern::binding {
 namespace {
 
 /// Torch's numbers for its dtypes, in the order of DType.
-const std::array<int32_t, 7>& torch_dtypes() {
+const std::array<int32_t, 8>& torch_dtypes() {
   static const std::array kNumbers{aoti_torch_dtype_float32(), aoti_torch_dtype_bfloat16(),
                                    aoti_torch_dtype_float16(), aoti_torch_dtype_float8_e4m3fn(),
                                    aoti_torch_dtype_uint8(),   aoti_torch_dtype_int8(),
-                                   aoti_torch_dtype_int32()};
+                                   aoti_torch_dtype_int32(),   aoti_torch_dtype_int64()};
   return kNumbers;
 }
 
@@ -28,8 +28,9 @@ DType dtype_of(const char* name, const Tensor& tensor) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &number));
   const auto* found = std::ranges::find(torch_dtypes(), number);
   if (found == torch_dtypes().end()) {
-    refuse(name, std::string("has dtype ") + torch::headeronly::toString(tensor.scalar_type()) +
-                     ", expected bfloat16, float16, float32, float8_e4m3fn, uint8, int8 or int32");
+    refuse(name,
+           std::string("has dtype ") + torch::headeronly::toString(tensor.scalar_type()) +
+               ", expected bfloat16, float16, float32, float8_e4m3fn, uint8, int8, int32 or int64");
   }
   return static_cast<DType>(found - torch_dtypes().begin());
 }

@@ -8,9 +8,10 @@
 
 namespace quantern {
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kUInt8, kInt8, kInt32 };
+enum class DType { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kUInt8, kInt8, kInt32, kInt64 };
 
 constexpr int size_in_bytes(DType dtype) {
+  if (dtype == DType::kInt64) return 8;
   if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
   return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
 }

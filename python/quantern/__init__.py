@@ -1,6 +1,7 @@
 """Kernels for quantized language models."""
 
 from quantern import nn
+from quantern.moe import fp8_moe, grouped_gemm, masked_grouped_gemm, route
 from quantern.ops import block_fp8_gemm, block_fp8_linear
 from quantern.options import Overlap, is_batch_invariant, set_batch_invariant
 from quantern.quantizers import PerGroup, PerTensor, PerToken, Quantizer, Static
@@ -39,10 +40,13 @@ __all__ = [
     "block_fp8_gemm",
     "block_fp8_linear",
     "dequantize",
+    "fp8_moe",
     "gelu_mul",
+    "grouped_gemm",
     "hadamard",
     "is_batch_invariant",
     "linear",
+    "masked_grouped_gemm",
     "nn",
     "quantize_block_fp8",
     "quantize_channels",
@@ -50,6 +54,7 @@ __all__ = [
     "quantize_rows",
     "quantize_weight",
     "rms_norm",
+    "route",
     "scaled_gemm",
     "scaled_linear",
     "set_batch_invariant",

@@ -121,6 +121,20 @@ def _unquantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, flags: i
     )
 
 
+@torch.library.register_fake("quantern::top_k")
+def _top_k(logits: Tensor, bias: Tensor | None, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
+    _check_one_device(logits, bias)
+    return rows_like(logits, top_k, torch.float32), rows_like(logits, top_k, torch.int32)
+
+
+@torch.library.register_fake("quantern::moe")
+def _moe(x: Tensor, *arguments: Any) -> Tensor:
+    _check_one_device(x, *arguments)
+    return x.new_empty(x.shape)
+
+
+@torch.library.register_fake("quantern::moe_out")
+@torch.library.register_fake("quantern::grouped_gemm_out")
 @torch.library.register_fake("quantern::scaled_gemm_out")
 @torch.library.register_fake("quantern::scaled_linear_out")
 @torch.library.register_fake("quantern::linear_out")

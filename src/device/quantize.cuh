@@ -50,11 +50,7 @@ __device__ __forceinline__ Extent reduced(Extent extent, Reduce reduce) {
 
 /// Whole warps call this together. Each run of `lanes` lanes, a power of two, gets its maximum.
 __device__ __forceinline__ uint32_t max_over_lanes(uint32_t value, int lanes) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance < lanes) value = max(value, __shfl_xor_sync(~0U, value, distance));
-  }
-  return value;
+  return over_lanes(value, 1, lanes, [](uint32_t own, uint32_t other) { return max(own, other); });
 }
 
 /// The quotient of a value under a capped or static scale is clamped to this, lest it overflow.

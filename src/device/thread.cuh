@@ -14,6 +14,18 @@ __device__ __forceinline__ int warp_index() { return __shfl_sync(~0U, threadIdx.
 
 __device__ __forceinline__ int log2_of(int power_of_two) { return __popc(power_of_two - 1); }
 
+/// Whole warps call this together. Each lane gets the reduction over those whose index differs from
+/// its own only in the bits from `low` to below `high`, both powers of two.
+template <class T, class Reduce>
+__device__ __forceinline__ T over_lanes(T value, int low, int high, Reduce reduce) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= low && distance < high)
+      value = reduce(value, __shfl_xor_sync(~0U, value, distance));
+  }
+  return value;
+}
+
 /// A member of a host constant, as a value that device code may use.
 template <int kValue>
 inline constexpr int constant = kValue;

@@ -20,12 +20,18 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kFloat32
                                   : std::is_same_v<T, __half> ? DType::kFloat16
                                                               : DType::kBFloat16;
 
-/// Returns `use.operator()<T>()` for the element type of an FP32, FP16 or BF16 `dtype`.
+/// Returns `use.operator()<T>()` for the element type of an FP16 or BF16 `dtype`.
+template <class Use>
+auto with_16bit_element(DType dtype, Use use) {
+  if (dtype == DType::kFloat16) return use.template operator()<__half>();
+  return use.template operator()<__nv_bfloat16>();
+}
+
+/// Likewise, and for FP32.
 template <class Use>
 auto with_element(DType dtype, Use use) {
   if (dtype == DType::kFloat32) return use.template operator()<float>();
-  if (dtype == DType::kFloat16) return use.template operator()<__half>();
-  return use.template operator()<__nv_bfloat16>();
+  return with_16bit_element(dtype, use);
 }
 
 /// What one register holds.
@@ -105,6 +111,31 @@ __device__ __forceinline__ Vector<T> operator*(const Vector<T>& left, const Vect
 template <class T>
 using BitsOf = std::conditional_t<sizeof(T) == 1, uint8_t,
                                   std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+
+/// Loads every `step`-th value of a row of any float dtype, all at once. Past its end lies
+/// `padding`.
+template <int kCount>
+__device__ __forceinline__ void load_strided_floats(float (&values)[kCount], const Rows& rows,
+                                                    int row, int first, int step, float padding) {
+  const int64_t start = rows.offset(row) + first * rows.column_stride;
+  const auto load = [&](const auto* source) {
+    source += start;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, source += step * rows.column_stride) {
+      values[i] =
+          __uint_as_float(first + i * step < rows.width ? __ldca(source = pinned(source)) : 0);
+    }
+  };
+  if (rows.dtype == DType::kFloat32) {
+    load(static_cast<const uint32_t*>(rows.data));
+  } else {
+    load(static_cast<const uint16_t*>(rows.data));
+#pragma unroll
+    for (float& value : values) value = widen(uint16_t(__float_as_uint(value)), rows.dtype);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) values[i] = first + i * step < rows.width ? values[i] : padding;
+}
 
 /// A thread's access to one row, by the vectors that start at multiples of kVector from `origin`.
 /// Each call says how many columns are left from its vector on; those past them read as zero and

@@ -1,6 +1,8 @@
 // The checks and steps that all GEMM calls share.
 #pragma once
 
+#include <utility>
+
 #include "gemm/problem.h"
 #include "quantern/gemm.h"
 #include "runtime/checks.h"
@@ -16,6 +18,35 @@ Status check_product(const Argument& input, int channels, int width,
 Status check_workspace(const Workspace& workspace, int64_t needed_bytes, Arguments inputs,
                        const TensorView& out);
 
+/// Hands out aligned ranges of a workspace.
+class Scratch {
+ public:
+  static constexpr int64_t kAbsent = -1;
+
+  int64_t take(int64_t bytes) {
+    return std::exchange(bytes_, bytes_ + round_up<int64_t>(bytes, 128));
+  }
+  [[nodiscard]] int64_t bytes() const { return bytes_; }
+
+ private:
+  int64_t bytes_ = 0;
+};
+
+/// The launches of a call whose kernels read more than weights early. Each is told whether an
+/// earlier kernel's wait has made that safe; the caller's promise about weights does not.
+class KernelRun {
+ public:
+  explicit KernelRun(const Launch& call) : call_(call) {}
+
+  [[nodiscard]] Launch next(bool reads_early) const { return {call_.stream, {reads_early, true}}; }
+  [[nodiscard]] Launch last(bool reads_early) const {
+    return {call_.stream, {reads_early, call_.overlap.early_successor}};
+  }
+
+ private:
+  Launch call_;
+};
+
 // A Job is a call whose arguments have passed the checks of `prepare(call, job)`.
 
 template <class Job, class Call>
@@ -30,7 +61,7 @@ template <class Job, class Call>
 Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
   Job job;
   QUANTERN_TRY(prepare(call, job));
-  if (job.problem.out.empty()) return {};
+  if (is_empty(call.out)) return {};
   Workspace workspace;
   if (job.workspace_bytes() > 0) {
     workspace = allocate(job.workspace_bytes());

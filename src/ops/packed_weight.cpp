@@ -10,33 +10,6 @@ namespace {
 /// Their bytes then fit the rows of a tensor.
 constexpr int64_t kMaxPackedWeights = int64_t{1} << 33;
 constexpr std::array kNames{"codes", "scales", "zero_points"};
-constexpr std::initializer_list<DType> kFloats{DType::kBFloat16, DType::kFloat16, DType::kFloat32};
-
-Status check_format(const WeightFormat& format) {
-  if (format.channels < 0 || format.channels > kMaxWidth || format.width < 1 ||
-      format.width > kMaxWidth) {
-    return invalid_argument("the weight has shape [", format.channels, ", ", format.width,
-                            "], expected 0 to 2^24 channels of 1 to 2^24 columns");
-  }
-  if (format.channels * format.width > kMaxPackedWeights) {
-    return invalid_argument("the weight has shape [", format.channels, ", ", format.width,
-                            "], expected at most 2^33 elements");
-  }
-  const int64_t size = format.group_size;
-  if (size != WeightFormat::kPerChannel && size != 32 && size != 64 &&
-      (size <= 0 || size > kMaxWidth || size % kBlock != 0)) {
-    return invalid_argument("group_size is ", size,
-                            ", expected 32, 64, a multiple of 128, or -1 for whole channels");
-  }
-  if (std::ranges::count(kFloats, format.scale_dtype) == 0) {
-    return invalid_argument("scales have dtype ", name_of(format.scale_dtype),
-                            ", expected bfloat16 or float16 or float32");
-  }
-  if (format.code == WeightCode::kFp8 && format.has_zero_points) {
-    return invalid_argument("zero_points is given, expected none for FP8 codes");
-  }
-  return {};
-}
 
 Status check_matrix(const Argument& argument, DType dtype, int64_t channels, int64_t columns,
                     bool transposed, Rows& rows) {
@@ -85,6 +58,32 @@ Status check_pair(const StoredWeight& stored, const PackedWeight& packed, bool p
 }
 
 }  // namespace
+
+Status check_format(const WeightFormat& format) {
+  if (format.channels < 0 || format.channels > kMaxWidth || format.width < 1 ||
+      format.width > kMaxWidth) {
+    return invalid_argument("the weight has shape [", format.channels, ", ", format.width,
+                            "], expected 0 to 2^24 channels of 1 to 2^24 columns");
+  }
+  if (format.channels * format.width > kMaxPackedWeights) {
+    return invalid_argument("the weight has shape [", format.channels, ", ", format.width,
+                            "], expected at most 2^33 elements");
+  }
+  const int64_t size = format.group_size;
+  if (size != WeightFormat::kPerChannel && size != 32 && size != 64 &&
+      (size <= 0 || size > kMaxWidth || size % kBlock != 0)) {
+    return invalid_argument("group_size is ", size,
+                            ", expected 32, 64, a multiple of 128, or -1 for whole channels");
+  }
+  if (std::ranges::count(kFloats, format.scale_dtype) == 0) {
+    return invalid_argument("scales have dtype ", name_of(format.scale_dtype),
+                            ", expected bfloat16 or float16 or float32");
+  }
+  if (format.code == WeightCode::kFp8 && format.has_zero_points) {
+    return invalid_argument("zero_points is given, expected none for FP8 codes");
+  }
+  return {};
+}
 
 Status check_packed(const PackedWeight& weight, PackedCodes& packed) {
   QUANTERN_TRY(check_format(weight.format));

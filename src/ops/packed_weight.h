@@ -6,6 +6,7 @@
 
 namespace quantern {
 
+Status check_format(const WeightFormat& format);
 Status check_packed(const PackedWeight& weight, PackedCodes& packed);
 
 /// Fills in all of `pair` but the packed weight's memory. `names` are those of the codes, the

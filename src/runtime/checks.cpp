@@ -30,8 +30,6 @@ Status expect_shape(const Argument& argument, Extents expected) {
                           ", expected ", text(expected));
 }
 
-bool is_empty(const TensorView& view) { return std::ranges::count(shape_of(view), 0) > 0; }
-
 /// True if each stride clears all smaller ones, which proves that no two elements coincide.
 bool has_distinct_elements(const TensorView& view) {
   for (int dim = 0; dim < view.rank; ++dim) {
@@ -73,9 +71,11 @@ bool may_overlap(const TensorView& first, const TensorView& second) {
 
 }  // namespace
 
+bool is_empty(const TensorView& view) { return std::ranges::count(shape_of(view), 0) > 0; }
+
 std::string name_of(DType dtype) {
   constexpr std::array kNames{"float32", "bfloat16", "float16", "float8_e4m3fn",
-                              "uint8",   "int8",     "int32"};
+                              "uint8",   "int8",     "int32",   "int64"};
   return kNames[static_cast<int>(dtype)];
 }
 

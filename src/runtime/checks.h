@@ -29,6 +29,11 @@ Status invalid_argument(const Parts&... parts) {
   return failure(StatusCode::kInvalidArgument, parts...);
 }
 
+inline constexpr std::initializer_list<DType> kFloats{DType::kBFloat16, DType::kFloat16,
+                                                      DType::kFloat32};
+
+bool is_empty(const TensorView& view);
+
 /// As torch spells it.
 std::string name_of(DType dtype);
 

@@ -30,6 +30,19 @@ struct Matrix {
   }
 };
 
+/// Evenly spaced rows of INT32 or INT64, as users have their indices in either.
+struct IndexMatrix {
+  Matrix<const int32_t> words;
+  bool wide = false;
+
+  /// Both loads are unconditional, so that those of several values need no branch between them.
+  QUANTERN_HOST_DEVICE int64_t operator()(int64_t row, int64_t column) const {
+    const int32_t* const low = &words(row, column);
+    const int32_t high = low[wide ? 1 : 0];
+    return (wide ? int64_t{high} : int64_t{high} >> 31) << 32 | static_cast<uint32_t>(*low);
+  }
+};
+
 /// A tensor [..., width] with any strides. Leading dimensions are merged wherever strides allow.
 struct Rows {
   void* data = nullptr;
@@ -71,6 +84,13 @@ struct Rows {
   template <class T>
   [[nodiscard]] QUANTERN_HOST_DEVICE Matrix<T> matrix() const {
     return {static_cast<T*>(data), strides[0], column_stride};
+  }
+
+  /// Likewise.
+  [[nodiscard]] IndexMatrix indices() const {
+    const int words = size_in_bytes(dtype) / 4;
+    return {{static_cast<const int32_t*>(data), words * strides[0], words * column_stride},
+            words == 2};
   }
 };
 

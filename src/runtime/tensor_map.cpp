@@ -8,15 +8,28 @@
 namespace quantern {
 namespace {
 
-/// One dimension of a map, innermost first.
-struct Axis {
-  int extent;
-  int box;
-  int64_t stride_bytes = 0;
-};
-
-Status encode(void* data, int element_bytes, std::initializer_list<Axis> axes, CUtensorMap& map,
+template <class T>
+Status encode(Matrix<T> values, int rows, int columns, Boxes boxes, bool folded, CUtensorMap& map,
               bool swizzles = true) {
+  constexpr int kBytes = sizeof(T);
+  return encode_map(
+      values.data, kBytes,
+      {{folded ? boxes.columns : columns, boxes.columns},
+       {rows, boxes.rows, values.row_stride * kBytes},
+       {folded ? columns / boxes.columns : 1, folded ? boxes.count : 1, boxes.columns * kBytes}},
+      map, swizzles);
+}
+
+template <class T>
+Matrix<T> viewed_as(const Rows& rows) {
+  return {static_cast<T*>(rows.data), rows.strides[0] * size_in_bytes(rows.dtype) / int{sizeof(T)},
+          1};
+}
+
+}  // namespace
+
+Status encode_map(void* data, int element_bytes, std::initializer_list<Axis> axes, CUtensorMap& map,
+                  bool swizzles) {
   static const auto encode_tiled =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (encode_tiled == nullptr) {
@@ -42,26 +55,6 @@ Status encode(void* data, int element_bytes, std::initializer_list<Axis> axes, C
   if (result == CUDA_SUCCESS) return {};
   return failure(StatusCode::kCudaError, "encoding a tensor map failed with driver error ", result);
 }
-
-template <class T>
-Status encode(Matrix<T> values, int rows, int columns, Boxes boxes, bool folded, CUtensorMap& map,
-              bool swizzles = true) {
-  constexpr int kBytes = sizeof(T);
-  return encode(
-      values.data, kBytes,
-      {{folded ? boxes.columns : columns, boxes.columns},
-       {rows, boxes.rows, values.row_stride * kBytes},
-       {folded ? columns / boxes.columns : 1, folded ? boxes.count : 1, boxes.columns * kBytes}},
-      map, swizzles);
-}
-
-template <class T>
-Matrix<T> viewed_as(const Rows& rows) {
-  return {static_cast<T*>(rows.data), rows.strides[0] * size_in_bytes(rows.dtype) / int{sizeof(T)},
-          1};
-}
-
-}  // namespace
 
 OperandBoxes operand_boxes(const Rows& rows, int box_rows, int lead, int blocks, int k_offset) {
   const bool folded = blocks > 1 && k_offset == 0 && rows.width % kBlock == 0;
@@ -91,12 +84,12 @@ Status encode_plain_map(const Rows& rows, int box_rows, int box_bytes, bool swiz
 }
 
 Status encode_parted_map(const Rows& rows, int box_rows, int blocks, CUtensorMap& map) {
-  return encode(rows.data, 1,
-                {{kBlock, kBlock},
-                 {rows.count, box_rows, 2 * rows.strides[0]},
-                 {rows.width / kBlock, blocks, 2 * kBlock},
-                 {2, 2, kBlock}},
-                map);
+  return encode_map(rows.data, 1,
+                    {{kBlock, kBlock},
+                     {rows.count, box_rows, 2 * rows.strides[0]},
+                     {rows.width / kBlock, blocks, 2 * kBlock},
+                     {2, 2, kBlock}},
+                    map);
 }
 
 Status encode_output_map(Matrix<uint16_t> values, int rows, int columns, Boxes boxes,

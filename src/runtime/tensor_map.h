@@ -45,6 +45,17 @@ struct Boxes {
   int count;
 };
 
+/// One dimension of a map, innermost first.
+struct Axis {
+  int extent;
+  int box;
+  int64_t stride_bytes = 0;
+};
+
+/// For up to four axes. Boxes are swizzled if `swizzles`, where they are 32, 64 or 128 bytes wide.
+Status encode_map(void* data, int element_bytes, std::initializer_list<Axis> axes, CUtensorMap& map,
+                  bool swizzles = true);
+
 /// Boxes start `lead` rows before multiples of `box_rows`, and a transfer moves `blocks` of them.
 OperandBoxes operand_boxes(const Rows& rows, int box_rows, int lead, int blocks, int k_offset);
 

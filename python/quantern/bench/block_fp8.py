@@ -21,7 +21,7 @@ class GemmProblem:
     """Seeded operands for one case, and its result in FP32."""
 
     # Rounding to BF16 gives at most 0.004.
-    max_error = 0.01
+    max_error: float = 0.01
 
     def __init__(self, case: Case, device: torch.device) -> None:
         tokens, channels, features = case.shape

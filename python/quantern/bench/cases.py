@@ -25,15 +25,20 @@ LAYERS = (
 Shape = tuple[int, ...]
 
 GEMMS, WEIGHT_ONLY, ROW_OPS, CHAINS = "Block FP8", "Weight-only", "Row ops", "Decoder layer"
-SCALED = "Scaled and unquantized"
-_SHAPE_FORMS = {GEMMS: "MxNxK", SCALED: "MxNxK", WEIGHT_ONLY: "MxNxK", ROW_OPS: "MxK", CHAINS: "M"}
+SCALED, EXPERTS, ATTENTION = "Scaled and unquantized", "Mixture of experts", "MLA decode"
+_SHAPE_FORMS = {
+    **dict.fromkeys((GEMMS, SCALED, WEIGHT_ONLY), ("MxNxK",)),
+    ROW_OPS: ("MxK",),
+    CHAINS: ("M",),
+    EXPERTS: ("M", "MxHxI"),
+}
 
 
 @dataclass(frozen=True)
 class Family:
     """An op, with its standard cases: each token count at each size."""
 
-    topic: str  # Its ops: GEMMS, SCALED, WEIGHT_ONLY, ROW_OPS or CHAINS.
+    topic: str  # A key of _SHAPE_FORMS.
     label: str  # Families with the same one are charted together.
     tokens: tuple[int, ...] = (1, 16, 256, 8192)
     sizes: tuple[Shape, ...] = ()
@@ -58,6 +63,10 @@ FAMILIES = {
     ),
     **dict.fromkeys(
         ("w8a16_group128", "fp8a16_channel", "fp8a16_block"), Family(WEIGHT_ONLY, "8-bit")
+    ),
+    "moe": Family(EXPERTS, "Qwen3-30B-A3B", (1, 16, 64, 256, 4096), ((),)),
+    **dict.fromkeys(
+        ("moe_skewed", "moe_deepseek", "moe_channel", "moe_w4a16"), Family(EXPERTS, "layer")
     ),
     "decoder_chain": Family(CHAINS, "Qwen3-8B", (1, 16, 64, 256), ((),)),
     **dict.fromkeys(
@@ -122,7 +131,7 @@ def select_cases(names: Sequence[str], shapes: Sequence[Shape]) -> list[Case]:
         standard = [(tokens, *size) for tokens in family.tokens for size in family.sizes]
         fitting = [shape for shape in shapes or standard if _fits(name, shape)]
         if names and not fitting:
-            form = _SHAPE_FORMS[family.topic] + " of whole blocks" * bool(hadamard_block(name))
+            form = _SHAPE_FORMS[family.topic][0] + " of whole blocks" * bool(hadamard_block(name))
             raise ValueError(f"{name} has no case, expected --shapes such as {form}")
         cases += [Case(name, shape) for shape in fitting]
     return cases
@@ -134,8 +143,8 @@ def hadamard_block(name: str) -> int | None:
 
 
 def _fits(name: str, shape: Shape) -> bool:
-    dimensions = len(_SHAPE_FORMS[FAMILIES[name].topic].split("x"))
-    return len(shape) == dimensions and shape[-1] % (hadamard_block(name) or 1) == 0
+    dimensions = [len(form.split("x")) for form in _SHAPE_FORMS[FAMILIES[name].topic]]
+    return len(shape) in dimensions and shape[-1] % (hadamard_block(name) or 1) == 0
 
 
 @functools.cache

@@ -50,7 +50,7 @@ class DecoderProblem:
     """Four layers, which hold far more than the cache, and their result without the pass."""
 
     # A last bit of a norm flips FP8 codes, and each layer spreads that.
-    max_error = 0.15
+    max_error: float = 0.15
 
     def __init__(self, case: Case, device: torch.device) -> None:
         generator = torch.Generator(device).manual_seed(0)

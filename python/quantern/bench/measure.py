@@ -1,26 +1,50 @@
 """Checks, then times, every contender of a case."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from quantern.bench.block_fp8 import GemmProblem
-from quantern.bench.cases import CHAINS, FAMILIES, GEMMS, ROW_OPS, SCALED, WEIGHT_ONLY, Case
+from quantern.bench.cases import (
+    CHAINS,
+    EXPERTS,
+    FAMILIES,
+    GEMMS,
+    ROW_OPS,
+    SCALED,
+    WEIGHT_ONLY,
+    Case,
+)
 from quantern.bench.decoder import DecoderProblem
+from quantern.bench.experts import ExpertProblem
 from quantern.bench.rows import RowProblem
 from quantern.bench.scaled import ScaledProblem
 from quantern.bench.timing import Contender, microseconds
 from quantern.bench.weight_only import WeightOnlyProblem
 from quantern.options import Overlap
 
-_PROBLEMS: dict[
-    str, type[GemmProblem | ScaledProblem | WeightOnlyProblem | RowProblem | DecoderProblem]
-] = {
+
+class Problem(Protocol):
+    """Seeded operands for one case, and its result in FP32."""
+
+    max_error: float
+    expected: Tensor
+    bytes: int
+
+    def values(self, out: Any) -> Tensor: ...
+    def ours(self, overlap: Overlap) -> Contender: ...
+    def peers(self) -> dict[str, Callable[[], Contender]]: ...
+
+
+_PROBLEMS: dict[str, Callable[[Case, torch.device], Problem]] = {
     GEMMS: GemmProblem,
     SCALED: ScaledProblem,
     WEIGHT_ONLY: WeightOnlyProblem,
     ROW_OPS: RowProblem,
+    EXPERTS: ExpertProblem,
     CHAINS: DecoderProblem,
 }
 

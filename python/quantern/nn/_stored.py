@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 K_STEP = 16
 
 
+def converted_as_bits(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Move codes and scales as integers, which `model.half()` and its kin leave alone."""
+    return convert(tensor.view(torch.uint8 if tensor.element_size() == 1 else torch.int32)).view(
+        tensor.dtype
+    )
+
+
 class StoredLinear(torch.nn.Module):
     """Holds `weight` and perhaps `bias`. Subclasses add FP32 scales, and INT32 values."""
 
@@ -69,15 +76,10 @@ class StoredLinear(torch.nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Move codes and scales as integers, which `model.half()` and its kin leave alone."""
-
-        def convert(tensor: Tensor) -> Tensor:
-            if tensor is self.bias:
-                return fn(tensor)
-            bits = tensor.view(torch.uint8 if tensor is self.weight else torch.int32)
-            return fn(bits).view(tensor.dtype)
-
-        super()._apply(convert, recurse)
+        super()._apply(
+            lambda tensor: fn(tensor) if tensor is self.bias else converted_as_bits(fn, tensor),
+            recurse,
+        )
         return self
 
     def _load_from_state_dict(

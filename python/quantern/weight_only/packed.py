@@ -21,7 +21,7 @@ from quantern.weight_only.checks import (
 from quantern.weight_only.words import Packing
 
 FP8 = torch.float8_e4m3fn
-# In the order of their numbers in a kind; see bindings/torch/weight_only.cpp.
+# In the order of their numbers in a kind; see bindings/torch/weight_format.h.
 _CODES = ("int4", "int8", "fp8")
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ZERO_POINTS = 16

@@ -1,8 +1,8 @@
 // The prologues in which a column needs no other: none at all, and the gated activations.
 #pragma once
 
+#include "device/gated.cuh"
 #include "device/rowwise/tile.cuh"
-#include "numerics/activation.h"
 
 namespace quantern {
 
@@ -49,10 +49,7 @@ class GatePrologue : public NoPrologue<Shape> {
     with_activation(activation_, [&](auto activate) {
 #pragma unroll
       for (int v = 0; v < Shape::kVectors; ++v) {
-        const Floats gates = widen(tile.vectors[v]);
-        tile.vectors[v] =
-            make_vector<typename Shape::T>([&](int i) { return activate(gates.at[i]); }) *
-            up_tile_.vectors[v];
+        tile.vectors[v] = gated(tile.vectors[v], up_tile_.vectors[v], activate);
       }
     });
     return tile;

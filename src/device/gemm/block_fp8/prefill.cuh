@@ -6,32 +6,19 @@
 namespace quantern {
 
 template <int kVariant>
-class BlockFp8Prefill {
+class BlockFp8Mainloop {
  public:
-  using Work = PrefillWork<kVariant, WeightKind::kBlockFp8, BlockFp8Scales>;
-  using Sum = float;
-  static constexpr bool kMayBeWide = false;
-  static constexpr int kScaleArrivals = 2 * kWarpSize;
+  static constexpr PrefillTile kTile = kPrefillTiles[kVariant];
+  static constexpr int kTokens = kTile.tokens;
+  static constexpr int kChannels = kTile.channels;
+  static constexpr int kRun = kTile.scale_run();
+  static constexpr int kRuns = kChannels / kRun;
 
-  __device__ static void initialize(int /*warp*/, int /*warps*/) {}
-
-  __device__ static void load_scales(const Work& work, int loader) {
-    const BlockFp8Scales& scales = work.params.scales;
-    if (loader == 0) {
-      stream_scales<kRuns, false>(work, scales.weights, 4 * kTokens, [&](TileOrigin tile, int run) {
-        return unsigned(work.params.n_offset + tile.channel + run * kRun) / kBlock;
-      });
-    } else {
-      stream_scales<kTokens, true>(work, scales.tokens, 0,
-                                   [](TileOrigin tile, int token) { return tile.token + token; });
-    }
-  }
-
-  __device__ BlockFp8Prefill(const Work& /*work*/, int first_row)
+  __device__ explicit BlockFp8Mainloop(int first_row)
       : token_scale_start_(pinned(4 * (first_row + fragment_row(0)))) {}
 
-  __device__ void multiply(Fragment<Work::kChannels>& totals, PrefillStages& stages,
-                           int blocks_left, int /*tile*/) const {
+  __device__ void multiply(Fragment<kChannels>& totals, PrefillStages& stages,
+                           int blocks_left) const {
     Ring& ring = stages.ring;
     Fragment<kColumns> sums;
     ring.wait_full();
@@ -70,14 +57,48 @@ class BlockFp8Prefill {
     } while (--blocks_left > 0);
   }
 
+ private:
+  static constexpr int kColumns = kTile.mma_columns();
+
+  int token_scale_start_;
+};
+
+template <int kVariant>
+class BlockFp8Prefill {
+ public:
+  using Work = PrefillWork<kVariant, WeightKind::kBlockFp8, BlockFp8Scales>;
+  using Sum = float;
+  static constexpr bool kMayBeWide = false;
+  static constexpr int kScaleArrivals = 2 * kWarpSize;
+
+  __device__ static void initialize(int /*warp*/, int /*warps*/) {}
+
+  __device__ static void load_scales(const Work& work, int loader) {
+    const BlockFp8Scales& scales = work.params.scales;
+    if (loader == 0) {
+      stream_scales<kRuns, false>(work, scales.weights, 4 * kTokens, [&](TileOrigin tile, int run) {
+        return unsigned(work.params.n_offset + tile.channel + run * kRun) / kBlock;
+      });
+    } else {
+      stream_scales<kTokens, true>(work, scales.tokens, 0,
+                                   [](TileOrigin tile, int token) { return tile.token + token; });
+    }
+  }
+
+  __device__ BlockFp8Prefill(const Work& /*work*/, int first_row) : mainloop_(first_row) {}
+
+  __device__ void multiply(Fragment<Work::kChannels>& totals, PrefillStages& stages, int blocks,
+                           int /*tile*/) const {
+    mainloop_.multiply(totals, stages, blocks);
+  }
+
   __device__ void finish(Fragment<Work::kChannels>& /*totals*/) const {}
 
  private:
-  static constexpr int kTokens = Work::kTile.tokens;
-  static constexpr int kChannels = Work::kChannels;
-  static constexpr int kColumns = Work::kTile.mma_columns();
-  static constexpr int kRun = Work::kTile.scale_run();
-  static constexpr int kRuns = kChannels / kRun;
+  using Mainloop = BlockFp8Mainloop<kVariant>;
+  static constexpr int kTokens = Mainloop::kTokens;
+  static constexpr int kRun = Mainloop::kRun;
+  static constexpr int kRuns = Mainloop::kRuns;
 
   /// Copies kCount scales for each block, the i-th from row `row_of(origin, i)` of `scales`.
   template <int kCount, bool kIsInput, class RowOf>
@@ -107,7 +128,7 @@ class BlockFp8Prefill {
     cute::cp_async_wait<0>();
   }
 
-  int token_scale_start_;
+  Mainloop mainloop_;
 };
 
 }  // namespace quantern

@@ -6,6 +6,7 @@
 #include "device/gemm/decode.cuh"
 #include "device/gemm/decode_epilogue.cuh"
 #include "device/gemm/weight_only/mainloop.cuh"
+#include "device/gemm/weight_only/stage_tokens.cuh"
 #include "device/overlap.cuh"
 #include "runtime/checks.h"
 
@@ -62,41 +63,6 @@ class TokenLoader {
   int box_bytes_;
 };
 
-/// A warp's view of tokens whose stages lie right behind those of their weights.
-class StageTokens {
- public:
-  __device__ StageTokens(const DecodeParams& params, int first_row) {
-    const DecodeLayout& layout = params.layout;
-#pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      const int row = first_row + part * params.tiling.stacked_blocks * params.tiling.tokens;
-      parts_[part] = SharedOperand::swizzled(shared_address(layout.tokens.codes + row * kBlock))
-                         .advanced(-int(shared_address(layout.weights.codes)));
-    }
-  }
-
-  __device__ static void acquire(const Ring& stage, int part) {
-    if (part == 0) stage.wait_full(kStageBarrierBytes);
-  }
-
-  __device__ SharedOperand rows(const Ring& stage, int part) const {
-    return parts_[part].advanced(stage.codes());
-  }
-
-  __device__ void leave(const Ring& stage, int part) {
-    if (part == 1) previous_ = stage.empty_address();
-  }
-
-  __device__ void release_before(int part) const {
-    if (part == 0 && previous_ != 0)
-      LocalRelease{}(shared_at<uint64_t>(previous_ + kStageBarrierBytes));
-  }
-
- private:
-  SharedOperand parts_[2];  ///< For a stage at address 0.
-  SharedAddress previous_ = 0;
-};
-
 template <class Source, int kMmaColumns, class Dequantize>
 struct WeightOnlyOperands {
   using Params = WeightOnlyDecodeParams<Source>;
@@ -129,8 +95,11 @@ struct WeightOnlyOperands {
                         role.rows[0].used ? role.first_row + warp % 4 * kWarpRows : 0);
     for (MathRole::Row& row : role.rows) row.channel = Reader::channel_of(row.channel);
     Ring weights = weight_ring(params, role.k_group);
-    StageTokens tokens(params,
-                       (role.first_block - role.k_group * tiling.stacked_blocks) * tiling.tokens);
+    const int first_token_row =
+        (role.first_block - role.k_group * tiling.stacked_blocks) * tiling.tokens;
+    StageTokens tokens(
+        params.layout.tokens.codes - params.layout.weights.codes + first_token_row * kBlock,
+        tiling.stacked_blocks * tiling.tokens);
     await_inputs();
     DecodeEpilogue<kColumns> epilogue(params, work, role, warp);
 

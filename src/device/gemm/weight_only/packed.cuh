@@ -73,20 +73,21 @@ struct PackedSource {
 /// only outputs that are dropped.
 class PackedSource::Loader {
  public:
-  __device__ Loader(const PackedSource& source, int first_channel, int channels)
+  /// The weight starts `offset` bytes into the source.
+  __device__ Loader(const PackedSource& source, int first_channel, int channels, int64_t offset = 0)
       : source_(source), pitch_(unsigned(channels) / kStripChannels * source.layout.record_bytes) {
     const int strip = unsigned(first_channel) / kStripChannels;
-    start_ = source.bytes + int64_t{strip} * source.layout.record_bytes;
+    start_ = source.bytes + offset + int64_t{strip} * source.layout.record_bytes;
     bytes_ = min(unsigned(channels) / kStripChannels, max(source.strips - strip, 0)) *
              source.layout.record_bytes;
   }
 
   /// Blocks past K meet zeros, but must hold numbers, so they repeat the last one.
-  __device__ void load(const Ring& ring, int first_block, int blocks) const {
+  __device__ void load(const Ring& ring, int first_block, int blocks, int stage_offset = 0) const {
     ring.expect(blocks * bytes_);
     if (bytes_ == 0) return;
     const uint8_t* records = start_ + min(first_block, source_.last_block) * source_.block_bytes;
-    SharedAddress target = ring.codes();
+    SharedAddress target = ring.codes() + stage_offset;
 #pragma unroll 1
     for (int block = first_block; block < first_block + blocks; ++block, target += pitch_) {
       bulk_load(target, records, bytes_, ring.full_address(), uint64_t(source_.hint));

@@ -1,0 +1,104 @@
+// FP8 operands for the swapped expert kernel. Every block is promoted, with either kind of scales.
+#pragma once
+
+#include "device/moe/swapped.cuh"
+
+namespace quantern {
+
+template <class T, int kMmaColumns>
+class Fp8ExpertOperands {
+ public:
+  using Source = Fp8Source;
+  using Params = SwappedParams<Source>;
+  using Value = T;
+  static constexpr int kColumns = kMmaColumns;
+  static constexpr bool kQuantizes = kColumns <= kMaxQuantizedColumns;
+  static constexpr int kTokenParts = 1;
+  static constexpr int kWeightArrivals = 1 + kExpertMathWarps;
+
+  __device__ static void prefetch_map(const Source& source) {
+    cute::prefetch_tma_descriptor(&source.map);
+  }
+
+  /// The first lanes copy a scale for each math warp.
+  class WeightLoader {
+   public:
+    __device__ WeightLoader(const Params& params, const Item& item)
+        : params_(params),
+          item_(item),
+          scales_(ChannelScales(params.gemm.weights, params.schedule, item, lane_index() / 4 % 2,
+                                lane_index() % 4 * kWarpRows)
+                      .of_blocks()) {}
+
+    __device__ void load(const Ring& ring, int block) const {
+      if (cute::elect_one_sync()) {
+        params_.source.load(ring, params_.gemm.weights, params_.schedule, item_, block,
+                            expert_cache_hint(kColumns));
+      }
+      if (lane_index() >= kExpertMathWarps) return;
+      load_scale(&scales_[block], weight_scales(ring) + 4 * lane_index());
+      cutlass::arch::cpasync_barrier_arrive_noinc(ring.full_barrier());
+    }
+
+   private:
+    const Params& params_;
+    const Item& item_;
+    Factors<float> scales_;
+  };
+
+  __device__ Fp8ExpertOperands(const Params& params, int warp)
+      : params_(params), ring_(params.layout.weights), warp_(warp) {}
+
+  __device__ void multiply(Fragment<kColumns>& totals, const Item& item) {
+    const ExpertWeights& weights = params_.gemm.weights;
+    float total_scales[2] = {1, 1};
+    if (weights.per_channel()) {
+      for (int half = 0; half < 2; ++half) {
+        total_scales[half] =
+            ChannelScales(weights, params_.schedule, item, warp_ / 4, fragment_row(half))
+                .of_total();
+      }
+    }
+    const int weight_start = warp_ / 4 * params_.schedule.half * kBlock;
+    const int token_start = params_.layout.tokens.codes - params_.layout.weights.codes;
+    Fragment<kColumns> sums;
+#pragma unroll 1
+    for (int blocks = weights.blocks(); blocks > 0; --blocks, ring_.advance()) {
+      ring_.wait_full();
+      ring_.wait_full(kStageBarrierBytes);
+      const auto stage = SharedOperand::swizzled(ring_.codes());
+      start_block<Fp8Code>(sums, {stage.advanced(weight_start), stage.advanced(token_start)}, true);
+      const float row_scale = shared_at<float>(weight_scales(ring_))[warp_];
+      float2 column_scales[Fragment<kColumns>::kOctets];
+#pragma unroll
+      for (int octet = 0; octet < Fragment<kColumns>::kOctets; ++octet) {
+        column_scales[octet] =
+            *shared_at<float2>(token_scales(ring_) + 4 * fragment_column(octet, 0));
+      }
+      finish_block(sums);
+      __syncwarp();  // Every lane has read its scales.
+      if (lane_index() < 2)
+        Barrier::arrive(
+            shared_at<uint64_t>(ring_.empty_address() + lane_index() * kStageBarrierBytes));
+      promote(totals, 0, sums, {row_scale, row_scale}, [&](int octet, int odd) {
+        return odd ? column_scales[octet].y : column_scales[octet].x;
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) totals.values[i] *= total_scales[i / 2 % 2];
+  }
+
+ private:
+  __device__ static SharedAddress token_scales(const Ring& weights) {
+    return weights.scales() + kStageBarrierBytes;
+  }
+  __device__ static SharedAddress weight_scales(const Ring& weights) {
+    return token_scales(weights) + 4 * kColumns;
+  }
+
+  const Params& params_;
+  Ring ring_;
+  int warp_;
+};
+
+}  // namespace quantern

@@ -1,0 +1,119 @@
+// Gathers a tile's 16-bit tokens and quantizes them into the ring.
+#pragma once
+
+#include "device/gemm/ring.cuh"
+#include "device/quantize.cuh"
+#include "moe/problem.h"
+
+namespace quantern {
+
+/// One of four warps, which take stages in turn so that their trips to L2 overlap. A warp holds one
+/// block of four tokens at a time, and the next such in flight.
+template <class T, int kColumns>
+class QuantizingGather {
+ public:
+  __device__ QuantizingGather(const ExpertGemm& gemm, const int* order, Ring ring, int peaks,
+                              int warp)
+      : gemm_(gemm),
+        order_(order),
+        ring_(ring),
+        peaks_(shared_address(peaks)),
+        warp_(warp),
+        block_(warp) {
+    for (int stage = 0; stage < warp; ++stage) ring_.advance();
+  }
+
+  __device__ void load(ExpertTile tile) {
+    const bool whole_rows = gemm_.weights.per_channel();
+    const int blocks = gemm_.weights.blocks();
+    if (whole_rows) survey(tile);
+    Chunk next = fetch(tile, 0, block_);
+#pragma unroll 1
+    for (; block_ < blocks; block_ += kWarps) {
+      ring_.wait_empty();
+#pragma unroll 1
+      for (int first = 0; first < tile.count; first += kTokensAtOnce) {
+        const Chunk chunk = next;
+        const bool more = first + kTokensAtOnce < tile.count;
+        next = fetch(tile, more ? first + kTokensAtOnce : 0, more ? block_ : block_ + kWarps);
+        const int token = first + lane_index() / kLanes;
+        store(chunk, token,
+              whole_rows ? row_peak(token) : max_over_lanes(peak_of<2>(chunk.vectors), kLanes));
+      }
+      cutlass::arch::fence_view_async_shared();
+      Barrier::arrive(ring_.full_barrier());
+      for (int stage = 0; stage < kWarps; ++stage) ring_.advance();
+    }
+    block_ -= blocks;
+  }
+
+ private:
+  static constexpr int kWarps = 4;
+  static constexpr int kLanes = kBlock / kChunk;  ///< That share a token.
+  static constexpr int kTokensAtOnce = kWarpSize / kLanes;
+
+  struct Chunk {
+    Vector<T> vectors[2];
+  };
+
+  /// Zeros outside the tile or the row.
+  __device__ Chunk fetch(ExpertTile tile, int first, int block) const {
+    const int token = first + lane_index() / kLanes;
+    const int column = block * kBlock + lane_index() % kLanes * kChunk;
+    if (token >= tile.count || column >= gemm_.tokens.width) return {};
+    const int row = gemm_.by_pairs_per_row.divide(order_[tile.first + token]);
+    const RowAccess<T, RowLayout::kAligned> reader(&gemm_.tokens.matrix<uint16_t>()(row, 0), 1,
+                                                   column);
+    return {{reader.load(0, kVector), reader.load(kVector, kVector)}};
+  }
+
+  __device__ void store(const Chunk& chunk, int token, uint32_t peak) const {
+    constexpr CodeFormat kFormat = CodeFormat::kFp8;
+    const Coding coding = coding_of({peak}, kFormat, gemm_.power_of_two);
+    const Codes low = encode<kFormat>(chunk.vectors[0], coding, false);
+    const Codes high = encode<kFormat>(chunk.vectors[1], coding, false);
+    *shared_at<uint4>(ring_.codes() +
+                      swizzled(token * kBlock + lane_index() % kLanes * kChunk, kBlock)) = {
+        low.words[0], low.words[1], high.words[0], high.words[1]};
+    if (lane_index() % kLanes == 0)
+      shared_at<float>(ring_.scales())[token] = coding.by_scale.divisor();
+  }
+
+  /// Each warp finds the peaks of a quarter of the blocks. Items alternate between two records of
+  /// them, since a warp may be one barrier ahead of another.
+  __device__ void survey(ExpertTile tile) {
+    constexpr int kAtOnce = 4;
+    record_ ^= kColumns;
+#pragma unroll 1
+    for (int first = 0; first < tile.count; first += kTokensAtOnce) {
+      uint32_t peak = 0;
+#pragma unroll 1
+      for (int block = warp_; block < gemm_.weights.blocks(); block += kAtOnce * kWarps) {
+        Chunk chunks[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) chunks[i] = fetch(tile, first, block + i * kWarps);
+        for (const Chunk& chunk : chunks) peak = max(peak, peak_of<2>(chunk.vectors));
+      }
+      peak = max_over_lanes(peak, kLanes);
+      if (lane_index() % kLanes == 0)
+        shared_at<uint32_t>(peaks_)[(record_ + first + lane_index() / kLanes) * kWarps + warp_] =
+            peak;
+    }
+    cutlass::arch::NamedBarrier::sync(kWarpgroupSize, 1);
+  }
+
+  __device__ uint32_t row_peak(int token) const {
+    const uint4 parts = shared_at<uint4>(peaks_)[record_ + token];
+    return max(max(parts.x, parts.y), max(parts.z, parts.w));
+  }
+
+  const ExpertGemm& gemm_;
+  const int* order_;
+  Ring ring_;  ///< At the warp's next stage.
+  SharedAddress peaks_;
+  int warp_;
+  int block_;  ///< That of the stage, counted from the start of the item at hand.
+  int record_ = 0;
+};
+
+}  // namespace quantern
