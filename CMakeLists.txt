@@ -41,12 +41,16 @@ add_library(quantern STATIC
   src/gemm/plan.cpp
   src/gemm/plan_direct.cpp
   src/gemm/plan_weight_only.cpp
+  src/mla/cpu.cpp
+  src/mla/schedule.cpp
   src/moe/cpu.cpp
   src/moe/plan.cpp
   src/ops/block_fp8.cpp
   src/ops/expert_job.cpp
   src/ops/gemm_call.cpp
   src/ops/grouped_gemm.cpp
+  src/ops/mla_cache.cpp
+  src/ops/mla_decode.cpp
   src/ops/moe.cpp
   src/ops/packed_weight.cpp
   src/ops/quantize.cpp
@@ -80,10 +84,15 @@ if(QUANTERN_CUDA)
     src/gemm/launch_packing.cu
     src/gemm/launch_scaled_decode.cu
     src/gemm/launch_scaled_prefill.cu
+    src/mla/launch_merge.cu
+    src/mla/launch_narrow.cu
+    src/mla/launch_wide.cu
+    src/mla/launch_write.cu
+    src/moe/launch_combine.cu
     src/moe/launch_fp8.cu
     src/moe/launch_packed.cu
-    src/moe/launch_pairs.cu
     src/moe/launch_prefill.cu
+    src/moe/launch_sort.cu
     src/moe/launch_top_k.cu
     src/rowwise/launch_bf16.cu
     src/rowwise/launch_dequantize.cu

@@ -33,6 +33,7 @@ enum Flag : int64_t {
   kSigmoid = 1 << 21,
   kRenormalize = 1 << 22,
   kMasked = 1 << 23,
+  kCausal = 1 << 24,
 };
 
 /// Whether any of `wanted` is set.

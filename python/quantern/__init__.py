@@ -1,6 +1,7 @@
 """Kernels for quantized language models."""
 
 from quantern import nn
+from quantern.mla import mla_decode, write_mla_cache
 from quantern.moe import fp8_moe, grouped_gemm, masked_grouped_gemm, route
 from quantern.ops import block_fp8_gemm, block_fp8_linear
 from quantern.options import Overlap, is_batch_invariant, set_batch_invariant
@@ -47,6 +48,7 @@ __all__ = [
     "is_batch_invariant",
     "linear",
     "masked_grouped_gemm",
+    "mla_decode",
     "nn",
     "quantize_block_fp8",
     "quantize_channels",
@@ -61,4 +63,5 @@ __all__ = [
     "silu_mul",
     "weight_only_linear",
     "weight_sums",
+    "write_mla_cache",
 ]

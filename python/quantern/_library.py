@@ -133,6 +133,14 @@ def _moe(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
+@torch.library.register_fake("quantern::mla_decode")
+def _mla_decode(q_nope: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    _check_one_device(q_nope, *arguments)
+    return q_nope.new_empty(q_nope.shape), q_nope.new_empty(q_nope.shape[:-1], dtype=torch.float32)
+
+
+@torch.library.register_fake("quantern::mla_decode_out")
+@torch.library.register_fake("quantern::write_mla_cache")
 @torch.library.register_fake("quantern::moe_out")
 @torch.library.register_fake("quantern::grouped_gemm_out")
 @torch.library.register_fake("quantern::scaled_gemm_out")

@@ -9,6 +9,7 @@ from torch import Tensor
 from quantern import _flags
 
 BLOCK = 128
+LATENT_WIDTH, ROPE_WIDTH = 512, 64
 # As an extent of a group.
 WHOLE = -1
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16)

@@ -29,7 +29,8 @@ def _parser() -> argparse.ArgumentParser:
         "--shapes",
         nargs="+",
         metavar="SHAPE",
-        help="tokens x outputs x inputs, such as 1x4096x4096; or tokens x width; or tokens",
+        help="tokens x outputs x inputs, such as 1x4096x4096; or tokens x width; or tokens;"
+        " for mla, sequences x heads x length",
     )
     bench.add_argument("--no-peers", action="store_true", help="time only Quantern")
     bench.add_argument("--csv", type=Path, metavar="FILE", help="write the results here")

@@ -9,8 +9,14 @@ namespace quantern {
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }
 
-/// The shuffle tells the compiler that the result is the same across the warp.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0); }
+/// Tells the compiler that all lanes of the warp have the same value. Control flow and addresses
+/// that follow from it then take the uniform registers, as wgmma's and TMA's operands must.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(~0U, value, 0);
+}
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ int log2_of(int power_of_two) { return __popc(power_of_two - 1); }
 

@@ -11,10 +11,6 @@
 namespace quantern {
 namespace {
 
-float value_at(const Rows& rows, int row, int column) {
-  return read_float(rows.data, rows.dtype, rows.offset(row) + column * rows.column_stride);
-}
-
 /// Indices by falling rank, and rising among equals.
 std::vector<int> by_rank(const std::vector<uint32_t>& ranks) {
   std::vector<int> order(ranks.size());

@@ -1,25 +1,35 @@
 #include "moe/plan.h"
 
-#include <cmath>
-#include <cstdlib>  //LAB
+#include <algorithm>
 
 #include "gemm/planning.h"
 
 namespace quantern {
 namespace {
-int knob(const char* name, int value) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : value;
-}  // LAB
-
 /// The most pairs of an average expert that a CTA quantizes as fast as their weights arrive.
 constexpr double kMaxQuantizedLoad = 6;
 /// With more, too many experts would need a second tile of 32.
 constexpr double kMaxSwappedLoad = 24;
-/// With more, the few CTAs that finish last would take longer to combine than a kernel does.
-constexpr int kMaxCombinedPairs = 640;
-/// Each loader warp of a kernel that quantizes holds a stage.
+/// Each token loader of a kernel that quantizes holds a stage.
 constexpr int kLeastStages = 4;
+
+/// The weights in flight on an SM. More would only lengthen the queues.
+constexpr int kWindowBytes = 56 * kKilobyte;
+/// A lone wave leaves SMs idle, so the others ask for more.
+constexpr int kWaveWindowBytes = 96 * kKilobyte;
+/// But those of the down GEMM must not delay the end of the gated one, beside which they load.
+constexpr int kEarlyWindowBytes = 32 * kKilobyte;
+/// The weights that stream while a successor finds its items.
+constexpr int kReleaseLeadBytes = 96 * kKilobyte;
+
+/// The narrowest tile that few experts overflow.
+int packed_tile_tokens(const ExpertRequest& request) {
+  if (request.load > 2 * kMaxSwappedLoad) return 128;
+  // Narrower tiles scale sums rather than weights, which rounds differently.
+  if (request.load > kMaxSwappedLoad || request.batch_invariant) return 64;
+  constexpr double kMaxNarrowLoad = 10;
+  return request.load > kMaxNarrowLoad ? 32 : 16;
+}
 
 int weight_stage_bytes(const ExpertWeights& weights, int half) {
   return 2 * half * (weights.packed() ? format_of(weights.layout).channel_bytes : kBlock);
@@ -30,22 +40,16 @@ int weight_stage_bytes(const ExpertWeights& weights, int half) {
 ExpertPlan plan_experts(const ExpertRequest& request) {
   ExpertPlan plan;
   if (request.packed) {
-    // Narrow tiles scale sums rather than weights, which rounds differently.
-    plan.tile_tokens = request.load > 48                              ? 128
-                       : request.load > 10 || request.batch_invariant ? 64
-                                                                      : 16;
-  } else if (request.may_quantize && request.load <= knob("QL", kMaxQuantizedLoad) &&
+    plan.tile_tokens = packed_tile_tokens(request);
+  } else if (request.may_quantize && request.load <= kMaxQuantizedLoad &&
              request.pairs <= kMaxLocalPairs) {
     plan.quantizes = true;
     plan.tile_tokens = request.tokens <= 8 ? 8 : kMaxQuantizedColumns;
   } else {
-    plan.swapped = request.load <= knob("SL", kMaxSwappedLoad);
+    plan.swapped = request.load <= kMaxSwappedLoad;
     plan.tile_tokens = plan.swapped ? 32 : kPrefillTiles[kExpertPrefillVariant].tokens;
   }
   plan.sorts = plan.swapped && request.pairs <= kMaxLocalPairs;
-  plan.combines = plan.sorts && request.pairs <= knob("CP", kMaxCombinedPairs) &&
-                  request.combined_channels > 0 &&
-                  request.combined_channels <= kMaxCombinedTiles * 2 * kMmaRows;
   return plan;
 }
 
@@ -65,12 +69,13 @@ SwappedLayout::SwappedLayout(const SwappedTiling& tiling, const ExpertGemm& gemm
   tokens.codes += weight_bytes;
   tokens.controls += kStageBarrierBytes;
   staging = arena.take(columns * kStagingPitch);
-  peaks = arena.take(tiling.plan.quantizes ? 2 * columns * 16 : 0);
+  peaks = arena.take(tiling.plan.quantizes ? 2 * columns * kChunk : 0);
   if (tiling.plan.sorts) {
     const Routing& routing = gemm.routing;
     counters = arena.take(sort_counter_bytes(routing.experts));
     pair_experts = arena.take(2 * routing.pairs);
-    order = arena.take(4 * routing.pairs);
+    // A lone warp gives each tile places of its own.
+    order = arena.take(4 * routing.pairs * (routing.pairs <= kWarpSize ? columns : 1));
     tiles = arena.take(8 * TileTable::most_tiles(routing.pairs, routing.experts, columns));
     tile_count = arena.take(4);
   }
@@ -86,23 +91,31 @@ SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm, doubl
   const Routing& routing = gemm.routing;
   const double busy = std::max(
       routing.routed_experts * std::min(load, 1.0) + routing.experts - routing.routed_experts, 1.0);
-  for (SwappedTiling narrower = tiling; (narrower.half -= kWarpRows) > 0; tiling = narrower) {
-    if (busy * ceil_div(weights.outputs(), narrower.tile_channels(weights)) > tiling.ctas) break;
-  }
-  tiling.half = knob(weights.gated() ? "H1" : "H2", tiling.half);
-  tiling.ctas *= knob("CT", 1);
+  const auto fits_one_wave = [&](const SwappedTiling& candidate) {
+    return busy * ceil_div(weights.outputs(), candidate.tile_channels(weights)) <= candidate.ctas;
+  };
+  for (SwappedTiling narrower = tiling;
+       (narrower.half -= kWarpRows) > 0 && fits_one_wave(narrower);)
+    tiling = narrower;
 
-  // Narrow tiles leave half of the SM to the next kernel, whose weights then load during our end.
-  for (const int ctas_per_sm : {plan.tile_tokens <= 32 ? knob("SH", 2) : 1, 1}) {
-    tiling.shared_bytes = slot_bytes(device, ctas_per_sm);
-    tiling.stages = tiling.shared_bytes / weight_stage_bytes(weights, tiling.half);
+  // A lone wave leaves half of each SM to the next kernel, whose weights then load during our end.
+  // After several, CTAs end at different times, and the next kernel's would crowd the first free
+  // SMs.
+  const int stage_bytes = weight_stage_bytes(weights, tiling.half);
+  for (const bool shares_sm :
+       {fits_one_wave(tiling) && plan.tile_tokens <= kMaxSharingColumns, false}) {
+    tiling.shares_sm = shares_sm;
+    tiling.shared_bytes = slot_bytes(device, shares_sm ? 2 : 1);
+    tiling.stages = tiling.shared_bytes / stage_bytes;
     while (SwappedLayout(tiling, gemm).bytes > tiling.shared_bytes) --tiling.stages;
+    tiling.stages -= tiling.stages % kExpertLoaderWarps;
     if (tiling.stages >= kLeastStages) break;
   }
-  const int stage_bytes = weight_stage_bytes(weights, tiling.half);
-  tiling.window = std::min(
-      ceil_div(knob(weights.gated() ? "W1" : "W2", 64) * kKilobyte, stage_bytes), tiling.stages);
-  tiling.release_lead = ceil_div(knob(weights.gated() ? "L1" : "L2", 48) * kKilobyte, stage_bytes);
+  int window_bytes = kWindowBytes;
+  if (tiling.shares_sm) window_bytes = weights.gated() ? kWaveWindowBytes : kEarlyWindowBytes;
+  tiling.window = std::min(ceil_div(window_bytes, stage_bytes * kExpertLoaderWarps),
+                           tiling.stages / kExpertLoaderWarps);
+  tiling.release_lead = ceil_div(kReleaseLeadBytes, stage_bytes);
   return tiling;
 }
 

@@ -8,12 +8,13 @@
 namespace quantern {
 
 inline constexpr int kExpertMathWarps = 8;
+inline constexpr int kExpertLoaderWarps = 2;
 /// Up to this many pairs, each CTA of the swapped kernel sorts them for itself.
 inline constexpr int kMaxLocalPairs = 1024;
 /// Up to this many tokens in a tile, the swapped kernel quantizes them itself.
 inline constexpr int kMaxQuantizedColumns = 16;
-/// Up to this many tiles of channels, it can combine.
-inline constexpr int kMaxCombinedTiles = 256;
+/// Up to this many, its registers leave room for a second CTA on the SM.
+inline constexpr int kMaxSharingColumns = 16;
 /// The tile of the unswapped kernel, among kPrefillTiles.
 inline constexpr int kExpertPrefillVariant = kPrefillTiles.size() - 1;
 
@@ -24,7 +25,6 @@ struct ExpertPlan {
   bool swapped = true;
   bool quantizes = false;  ///< The GEMMs take 16-bit tokens for FP8 weights.
   bool sorts = false;      ///< They need no table.
-  bool combines = false;   ///< The down GEMM sums the pairs.
 };
 
 struct ExpertRequest {
@@ -33,7 +33,7 @@ struct ExpertRequest {
   int tokens = 0;   ///< No expert usually has more pairs.
   double load = 0;  ///< The pairs of an average expert.
   bool may_quantize = false;
-  int combined_channels = 0;  ///< Zero for a grouped GEMM.
+
   bool batch_invariant = false;
 };
 
@@ -45,10 +45,11 @@ struct SwappedTiling {
   ExpertPlan plan;
   int half = 0;  ///< The channels of each of the two warpgroups: gate and up, or neighbours.
   int stages = 0;
-  int window = 0;        ///< Stages of weights in flight; see DecodeTiling::window_steps.
-  int release_lead = 0;  ///< The successor may start when this many stages are left to load.
+  int window = 0;        ///< Each loader's stages in flight; see DecodeTiling::window_steps.
+  int release_lead = 0;  ///< A successor that shares the SM starts when so many stages are left.
   int shared_bytes = 0;
   int ctas = 0;
+  bool shares_sm = false;  ///< With a CTA of the kernel before or after.
 
   [[nodiscard]] constexpr int tile_channels(const ExpertWeights& weights) const {
     return weights.gated() ? half : 2 * half;

@@ -65,10 +65,6 @@ struct ExpertGemm {
   Matrix<float> out_scales;
   Rows tokens;        ///< FP8 codes, or 16-bit values. Aligned and evenly spaced on a GPU.
   Rows token_scales;  ///< Of codes, with a column for each K block.
-  /// kMaxCombinedTiles counters, where the down GEMM also combines. The gated one clears
-  /// them.
-  int* arrivals = nullptr;
-  Combination combination;
 };
 
 }  // namespace quantern

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 
 #include "numerics/divisor.h"
 #include "runtime/rows.h"
@@ -25,44 +24,15 @@ struct Routing {
   const int32_t* map = nullptr;
   IndexMatrix ids;  ///< [tokens, top_k], or the masked form's counts as a column.
 
-  /// The experts of every `step`-th pair from `first` on, and kNoExpert from `end` on. None is
-  /// named that does not exist, whatever the tensors hold. The loads of all are in flight together.
-  template <int kCount>
-  QUANTERN_HOST_DEVICE void experts_of(int (&found)[kCount], int first, int step,
-                                       int end) const {  // NOLINT(*-c-arrays)
-    std::array<int64_t, kCount> given{};
-    for_each_pair<kCount>(first, step, end, [&](int i, int token, int slot) {
-      if (masked || slot < top_k) given[i] = ids(token, masked ? 0 : slot);
-    });
-    if (map != nullptr) {
-      for (int64_t& id : given) id = id >= 0 && id < map_size ? map[id] : kNoExpert;
-    }
-    for (int& expert : found) expert = kNoExpert;
-    for_each_pair<kCount>(first, step, end, [&](int i, int token, int slot) {
-      if (masked) {
-        if (slot < given[i]) found[i] = token;
-      } else if (slot >= top_k) {
-        found[i] = routed_experts + slot - top_k;
-      } else if (given[i] >= 0 && given[i] < routed_experts) {
-        found[i] = static_cast<int>(given[i]);
-      }
-    });
-  }
-
+  /// Never names an expert that does not exist, whatever the tensors hold.
   [[nodiscard]] QUANTERN_HOST_DEVICE int expert(int pair) const {
-    int found[1];  // NOLINT(*-c-arrays)
-    experts_of(found, pair, 1, pairs);
-    return found[0];
-  }
-
- private:
-  template <int kCount, class Visit>
-  QUANTERN_HOST_DEVICE void for_each_pair(int pair, int step, int end, Visit visit) const {
-    QUANTERN_UNROLL
-    for (int i = 0; i < kCount; ++i, pair += step) {
-      const int token = by_slots.divide(pair);
-      if (pair < end) visit(i, token, pair - token * slots);
-    }
+    const int token = by_slots.divide(pair);
+    const int slot = pair - token * slots;
+    if (!masked && slot >= top_k) return routed_experts + slot - top_k;
+    int id = ids(token, masked ? 0 : slot);
+    if (masked) return slot < id ? token : kNoExpert;
+    if (map != nullptr) id = id >= 0 && id < map_size ? map[id] : kNoExpert;
+    return id >= 0 && id < routed_experts ? id : kNoExpert;
   }
 };
 

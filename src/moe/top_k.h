@@ -38,12 +38,14 @@ struct TopKProblem {
   [[nodiscard]] QUANTERN_HOST_DEVICE uint32_t group_rank(const float* merits, int group) const {
     float best = -INFINITY;
     float second = -INFINITY;
+    bool spoiled = false;
     for (int i = 0; i < group_size; ++i) {
       const float merit = merits[group * group_size + i];
-      if (std::isnan(merit)) return rank_of(merit);
+      spoiled |= std::isnan(merit);
       second = fmaxf(second, fminf(best, merit));
       best = fmaxf(best, merit);
     }
+    if (spoiled) return rank_of(NAN);
     return rank_of(bias.present() && group_size > 1 ? best + second : best);
   }
 

@@ -1,20 +1,6 @@
 #include "ops/expert_job.h"
 
-#include "gemm/backends.h"
-
 namespace quantern {
-
-Status check_expert_output(const TensorView& out, const TensorView& like, int64_t width,
-                           std::initializer_list<DType> dtypes, Rows& rows) {
-  const Argument output{"out", &out};
-  QUANTERN_TRY(output.check(dtypes));
-  QUANTERN_TRY(output.check_rows_like(like, width));
-  rows = rows_of(out);
-  return output.check_layout(
-      rows.evenly_spaced() &&
-          (out.device.is_cuda() ? rows.vectorizable() : rows.column_stride == 1),
-      "rows must be dense and evenly spaced, and 16-byte aligned on a GPU");
-}
 
 Status check_fp8_experts(const Argument& codes, const Argument& scales, int parts,
                          bool may_be_per_channel, ExpertWeights& weights) {
@@ -86,13 +72,6 @@ Status ExpertJob::sort(ExpertGemm& gemm, uint8_t* workspace, const KernelRun& ke
     table.order = table.count + 1;
     return launch_sort(routing, plan.tile_tokens, table, device, kernels.next(false));
   }
-  return {};
-}
-
-Status ExpertJob::realign(Rows& rows, void* memory, const Launch& launch) const {
-  if constexpr (kBuiltWithCuda)
-    QUANTERN_TRY(launch_gather_rows(rows, nullptr, memory, device, launch));
-  rows = rows_of(contiguous_view(memory, rows.dtype, {rows.count, rows.width}));
   return {};
 }
 

@@ -9,10 +9,6 @@
 
 namespace quantern {
 
-/// A tensor whose rows kernels write by whole vectors.
-Status check_expert_output(const TensorView& out, const TensorView& like, int64_t width,
-                           std::initializer_list<DType> dtypes, Rows& rows);
-
 /// Checks the codes, and fills in all of `weights` but its offsets, which must be set.
 Status check_fp8_experts(const Argument& codes, const Argument& scales, int parts,
                          bool may_be_per_channel, ExpertWeights& weights);
@@ -33,10 +29,9 @@ struct ExpertJob {
   /// Runs the kernel that sorts the pairs, if the plan has one.
   Status sort(ExpertGemm& gemm, uint8_t* workspace, const KernelRun& kernels) const;
 
-  /// Copies rows that the GPU cannot gather from, to `memory`.
-  Status realign(Rows& rows, void* memory, const Launch& launch) const;
   [[nodiscard]] bool can_gather(const Rows& rows) const {
-    return !device.is_cuda() || (rows.evenly_spaced() && rows.vectorizable());
+    return !device.is_cuda() ||
+           (rows.evenly_spaced() && rows.vectorizable() && rows.strides[0] < kMaxRows);
   }
 
   Status multiply(const ExpertGemm& gemm, const Launch& launch) const;

@@ -2,6 +2,9 @@
 
 #include <array>
 
+#include "gemm/backends.h"
+#include "runtime/device.h"
+
 namespace quantern {
 
 Status check_product(const Argument& input, int channels, int width,
@@ -27,6 +30,25 @@ Status check_product(const Argument& input, int channels, int width,
     QUANTERN_TRY(argument.check_shape({channels}));
     result.bias = rows_of(*bias).matrix<const uint16_t>();
   }
+  return {};
+}
+
+Status check_vector_output(const TensorView& out, const TensorView& like, int64_t width,
+                           std::initializer_list<DType> dtypes, Rows& rows) {
+  const Argument output{"out", &out};
+  QUANTERN_TRY(output.check(dtypes));
+  QUANTERN_TRY(output.check_rows_like(like, width));
+  rows = rows_of(out);
+  return output.check_layout(
+      rows.evenly_spaced() &&
+          (out.device.is_cuda() ? rows.vectorizable() : rows.column_stride == 1),
+      "rows must be dense and evenly spaced, and 16-byte aligned on a GPU");
+}
+
+Status realign(Rows& rows, void* memory, Device device, const Launch& launch) {
+  if constexpr (kBuiltWithCuda)
+    QUANTERN_TRY(launch_gather_rows(rows, nullptr, memory, device, launch));
+  rows = rows_of(contiguous_view(memory, rows.dtype, {rows.count, rows.width}));
   return {};
 }
 

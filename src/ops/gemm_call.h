@@ -15,6 +15,13 @@ Status check_product(const Argument& input, int channels, int width,
                      const std::optional<TensorView>& bias, const TensorView& out,
                      GemmOutput& result, bool may_be_wide = false);
 
+/// For an output whose rows kernels write by whole vectors.
+Status check_vector_output(const TensorView& out, const TensorView& like, int64_t width,
+                           std::initializer_list<DType> dtypes, Rows& rows);
+
+/// Copies a GPU's rows of whole vectors to `memory`, and points them there.
+Status realign(Rows& rows, void* memory, Device device, const Launch& launch);
+
 Status check_workspace(const Workspace& workspace, int64_t needed_bytes, Arguments inputs,
                        const TensorView& out);
 

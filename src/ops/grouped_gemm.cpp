@@ -58,7 +58,7 @@ Status prepare(const GroupedGemm& call, Job& job) {
   QUANTERN_TRY(scales.check_rows_like(call.a, gemm.weights.blocks()));
   gemm.token_scales = rows_of(call.a_scales);
   Rows out;
-  QUANTERN_TRY(check_expert_output(call.out, call.a, gemm.weights.channels,
+  QUANTERN_TRY(check_vector_output(call.out, call.a, gemm.weights.channels,
                                    {DType::kBFloat16, DType::kFloat16}, out));
   gemm.dtype = out.dtype;
   gemm.out = as_bytes(out).matrix<uint8_t>();
@@ -73,7 +73,8 @@ Status execute(Job& job, uint8_t* workspace, const Launch& launch) {
   QUANTERN_TRY(job.sort(job.gemm, workspace, kernels));
   const bool realigns = job.realigned != Scratch::kAbsent;
   if (realigns)
-    QUANTERN_TRY(job.realign(job.gemm.tokens, workspace + job.realigned, kernels.next(false)));
+    QUANTERN_TRY(
+        realign(job.gemm.tokens, workspace + job.realigned, job.device, kernels.next(false)));
   return job.multiply(job.gemm, kernels.last(realigns));
 }
 

@@ -1,4 +1,4 @@
-// The expert layer: [sort] [prepare x] gate and up [quantize] down [combine]. The plan says which
+// The expert layer: [sort] [prepare x] gate and up [quantize] down, combine. The plan says which
 // of the steps in brackets the two GEMMs do themselves.
 #include "ops/expert_job.h"
 #include "ops/packed_weight.h"
@@ -23,7 +23,7 @@ struct Job : ExpertJob {
   int64_t hidden = Scratch::kAbsent;  ///< Absent where the gated GEMM writes codes.
   QuantizedRows quantized_hidden;
   int64_t pair_values = 0;
-  int64_t arrivals = Scratch::kAbsent;
+  Combination combination;
 
   [[nodiscard]] int groups(int width) const {
     return down.per_channel() ? 1 : ceil_div(width, kBlock);
@@ -159,7 +159,6 @@ void lay_out_workspace(Job& job) {
   if (job.plan.swapped || job.down.per_channel())
     job.hidden = job.scratch.take(2 * pairs * intermediate);
   job.pair_values = job.scratch.take(2 * pairs * x.width);
-  if (job.plan.combines) job.arrivals = job.scratch.take(int64_t{4} * kMaxCombinedTiles);
 }
 
 Status prepare(const Moe& call, Job& job) {
@@ -178,21 +177,21 @@ Status prepare(const Moe& call, Job& job) {
   QUANTERN_TRY(x.check_rows_like(call.x, width));
   QUANTERN_TRY(check_routing(call, job));
   Rows out;
-  QUANTERN_TRY(check_expert_output(call.out, call.x, width, {call.x.dtype}, out));
+  QUANTERN_TRY(check_vector_output(call.out, call.x, width, {call.x.dtype}, out));
 
   ExpertGemm& gemm = job.gate_up;
   gemm.tokens = rows_of(call.x);
   gemm.by_pairs_per_row = gemm.routing.by_slots;
   gemm.power_of_two = call.power_of_two_scales;
   gemm.dtype = call.x.dtype;
-  gemm.combination = {.tokens = out.count,
-                      .channels = width,
-                      .dtype = out.dtype,
-                      .out = out.matrix<uint16_t>(),
-                      .weights = rows_of(call.weights)};
+  job.combination = {.tokens = out.count,
+                     .channels = width,
+                     .dtype = out.dtype,
+                     .out = out.matrix<uint16_t>(),
+                     .weights = rows_of(call.weights)};
   job.request.packed = job.down.packed();
   job.request.may_quantize = true;
-  job.request.combined_channels = width;
+
   job.request.batch_invariant = call.options.batch_invariant;
   QUANTERN_TRY(job.place_and_plan(call.out, gemm.routing, std::max(width, gemm.weights.outputs())));
   lay_out_workspace(job);
@@ -229,12 +228,11 @@ Status quantize_tokens(const Job& job, uint8_t* workspace, QuantizedRows place, 
 ExpertGemm connect_down(Job& job, uint8_t* workspace) {
   ExpertGemm& gate_up = job.gate_up;
   const int width = job.down.channels;
-  if (job.plan.combines) gate_up.arrivals = reinterpret_cast<int*>(workspace + job.arrivals);
   ExpertGemm down = gate_up;
   down.weights = job.down;
   down.by_pairs_per_row = Divisor(1);
   down.out = {workspace + job.pair_values, int64_t{2} * width, 1};
-  down.combination.pair_values = {reinterpret_cast<const uint16_t*>(down.out.data), width, 1};
+  job.combination.pair_values = {reinterpret_cast<const uint16_t*>(down.out.data), width, 1};
   down.tokens = rows_of(
       contiguous_view(nullptr, down.dtype, {down.routing.pairs, gate_up.weights.outputs()}));
   if (job.hidden != Scratch::kAbsent) {
@@ -247,11 +245,12 @@ ExpertGemm connect_down(Job& job, uint8_t* workspace) {
   return down;
 }
 
-Status combine(const ExpertGemm& down, Device device, const Launch& launch) {
+Status combine(const Job& job, const Launch& launch) {
   if constexpr (kBuiltWithCuda) {
-    if (device.is_cuda()) return launch_combine(down.routing, down.combination, device, launch);
+    if (job.device.is_cuda())
+      return launch_combine(job.gate_up.routing, job.combination, job.device, launch);
   }
-  combine_on_cpu(down.routing, down.combination);
+  combine_on_cpu(job.gate_up.routing, job.combination);
   return {};
 }
 
@@ -264,16 +263,17 @@ Status execute(Job& job, uint8_t* workspace, const Launch& launch) {
   ExpertGemm down = connect_down(job, workspace);
   const bool realigns = job.realigned != Scratch::kAbsent;
   if (realigns)
-    QUANTERN_TRY(job.realign(gate_up.tokens, workspace + job.realigned, kernels.next(false)));
+    QUANTERN_TRY(
+        realign(gate_up.tokens, workspace + job.realigned, job.device, kernels.next(false)));
   if (job.quantized_x.present())
     QUANTERN_TRY(quantize_tokens(job, workspace, job.quantized_x, gate_up, kernels.next(false)));
   QUANTERN_TRY(job.multiply(gate_up, kernels.next(realigns || job.quantized_x.present())));
   if (job.quantized_hidden.present() && job.hidden != Scratch::kAbsent) {
     QUANTERN_TRY(quantize_tokens(job, workspace, job.quantized_hidden, down, kernels.next(true)));
   }
-  if (job.plan.combines) return job.multiply(down, kernels.last(true));
+
   QUANTERN_TRY(job.multiply(down, kernels.next(true)));
-  return combine(down, job.device, kernels.last(true));
+  return combine(job, kernels.last(true));
 }
 
 }  // namespace

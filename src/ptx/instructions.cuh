@@ -22,6 +22,15 @@ __device__ __forceinline__ void bulk_load(uint32_t target, const void* source, i
       : "memory");
 }
 
+/// Without a branch, so that it may stand between wgmma instructions.
+__device__ __forceinline__ void arrive_if(bool arrives, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cta.b64 _, [%1]; }" ::"r"(
+          int{arrives}),
+      "r"(barrier)
+      : "memory");
+}
+
 /// For inner loops: a pointer made by shared_at costs an addition that this folds into the load.
 template <class T>
 __device__ __forceinline__ T load_shared(uint32_t address) {
@@ -76,6 +85,12 @@ __device__ __forceinline__ float approximate_exp2(float value) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value));
   return power;
+}
+
+__device__ __forceinline__ float approximate_log2(float value) {
+  float exponent;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(exponent) : "f"(value));
+  return exponent;
 }
 
 /// The larger magnitude, with either sign, of two floats or of each half of two pairs. Unlike fmax,

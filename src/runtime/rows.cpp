@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "numerics/formats.h"
+
 namespace quantern {
 
 void make_dense(TensorView& view) {
@@ -53,6 +55,10 @@ Rows rows_of(const TensorView& tensor) {
   }
   rows.alignment = rows.column_stride == 1 ? 1 << std::countr_zero(address_bits | 16U) : 0;
   return rows;
+}
+
+float value_at(const Rows& rows, int row, int column) {
+  return read_float(rows.data, rows.dtype, rows.offset(row) + column * rows.column_stride);
 }
 
 Rows as_bytes(Rows rows) {

@@ -1,6 +1,8 @@
 // Tensors as kernels see them: rows of one width.
 #pragma once
 
+#include <algorithm>
+
 #include "numerics/common.h"
 #include "quantern/tensor.h"
 
@@ -35,11 +37,12 @@ struct IndexMatrix {
   Matrix<const int32_t> words;
   bool wide = false;
 
-  /// Both loads are unconditional, so that those of several values need no branch between them.
-  QUANTERN_HOST_DEVICE int64_t operator()(int64_t row, int64_t column) const {
-    const int32_t* const low = &words(row, column);
-    const int32_t high = low[wide ? 1 : 0];
-    return (wide ? int64_t{high} : int64_t{high} >> 31) << 32 | static_cast<uint32_t>(*low);
+  /// Saturates to 32 bits.
+  QUANTERN_HOST_DEVICE int operator()(int row, int column) const {
+    const int32_t* const word = &words(row, column);
+    if (!wide) return *word;
+    return static_cast<int>(
+        std::clamp<int64_t>(*reinterpret_cast<const int64_t*>(word), INT32_MIN, INT32_MAX));
   }
 };
 
@@ -96,6 +99,9 @@ struct Rows {
 
 /// Requires a tensor that passed Argument::check.
 Rows rows_of(const TensorView& tensor);
+
+/// Of rows of floats in host memory.
+float value_at(const Rows& rows, int row, int column);
 
 /// Requires dense, evenly spaced rows.
 Rows as_bytes(Rows rows);

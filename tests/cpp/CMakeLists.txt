@@ -13,11 +13,11 @@ function(add_quantern_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
-add_quantern_test(host_tests api_test.cpp numerics_test.cpp plan_test.cpp row_api_test.cpp row_plan_test.cpp
-  scaled_api_test.cpp weight_only_api_test.cpp)
+add_quantern_test(host_tests api_test.cpp mla_schedule_test.cpp moe_plan_test.cpp numerics_test.cpp
+  plan_test.cpp row_api_test.cpp row_plan_test.cpp scaled_api_test.cpp weight_only_api_test.cpp)
 
 if(QUANTERN_CUDA)
-  add_quantern_test(gpu_tests overlap_test.cu row_overlap_test.cu variants_test.cu)
+  add_quantern_test(gpu_tests indexed_overlap_test.cu overlap_test.cu row_overlap_test.cu variants_test.cu)
   target_compile_options(gpu_tests PRIVATE ${QUANTERN_CUDA_FLAGS})
   set_tests_properties(gpu_tests PROPERTIES SKIP_REGULAR_EXPRESSION "needs a Hopper GPU")
 endif()

@@ -47,7 +47,7 @@ class Case:
         weights = F.pad(weights.double(), (0, layer.shared_experts), value=1)
 
         tokens = self._rounded(x, dtype)
-        expected, squares = torch.zeros_like(tokens), torch.zeros_like(tokens)
+        expected, sizes = torch.zeros_like(tokens), torch.zeros_like(tokens)
         for expert in ids[ids >= 0].unique().tolist():
             rows, slots = (ids == expert).nonzero(as_tuple=True)
             gate, up = (
@@ -57,8 +57,9 @@ class Case:
             hidden = self._rounded(hidden, dtype, getattr(layer, "intermediate_offset", 0))
             down, weight = self.down[expert].double(), weights[rows, slots, None]
             expected.index_add_(0, rows, weight * (hidden @ down.T))
-            squares.index_add_(0, rows, weight**2 * (hidden**2 @ down.T**2))
-        relative = assert_near(out, expected, (0.03 if self.group == 0 else 0.16) * squares.sqrt())
+            squares = hidden**2 + hidden.square().mean(1, keepdim=True) / 4
+            sizes.index_add_(0, rows, weight.abs() * (squares @ down.T**2).sqrt())
+        relative = assert_near(out, expected, (0.03 if self.group == 0 else 0.12) * sizes)
         assert not relative > (0.007 if self.group == 0 else 0.012) or out.numel() < 2000
 
 

@@ -7,7 +7,7 @@ import torch
 
 from reference import FP8
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GUARD_ELEMENTS = 256
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import quantern
 from quantern import cli, demo
-from quantern.bench.cases import FAMILIES, ROW_OPS, select_cases
+from quantern.bench.cases import ATTENTION, EXPERTS, FAMILIES, ROW_OPS, select_cases
 
 
 def test_bench_writes_a_table_and_a_chart(device, tmp_path, capsys):
@@ -42,6 +42,17 @@ def test_bench_checks_and_times_every_row_family(device, tmp_path):
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [row["family"] for row in rows if row["case"] == "5x4096"] == names
     assert device == "cuda" or all(row["us_torch_eager"] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("topic", "shape", "key"),
+    [(EXPERTS, "2x128x128", "2x128x128"), (ATTENTION, "3x5x96", "h5_b3_l96")],
+)
+def test_bench_checks_and_times_experts_and_attention(device, topic, shape, key, tmp_path):
+    names, table = [name for name in FAMILIES if FAMILIES[name].topic == topic], tmp_path / "a.csv"
+    cli.main(["bench", *names, "--shapes", shape, "--device", device, "--csv", str(table)])
+    rows = csv.DictReader(table.read_text().splitlines())
+    assert [(row["family"], row["case"]) for row in rows] == [(name, key) for name in names]
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):

@@ -251,13 +251,13 @@ def test_threads_and_streams_equal_serial(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 64])
-def test_decoding_takes_two_launches(tokens):
+def test_decoding_takes_two_gemms_and_a_sum(tokens):
     layer = random_case("block", 128, "cuda").layer
     inputs = random_input(tokens, 8, 128, "cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         layer(*inputs)
         torch.cuda.synchronize()
-    assert sum(event.device_type.name == "CUDA" for event in profile.events()) == 2
+    assert sum(event.device_type.name == "CUDA" for event in profile.events()) == 3
 
 
 @pytest.mark.gpu

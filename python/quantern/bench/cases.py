@@ -31,6 +31,7 @@ _SHAPE_FORMS = {
     ROW_OPS: ("MxK",),
     CHAINS: ("M",),
     EXPERTS: ("M", "MxHxI"),
+    ATTENTION: ("BxHxL",),
 }
 
 
@@ -39,9 +40,14 @@ class Family:
     """An op, with its standard cases: each token count at each size."""
 
     topic: str  # A key of _SHAPE_FORMS.
-    label: str  # Families with the same one are charted together.
+    label: str  # Families with the same one are charted together. It may quote the shape.
     tokens: tuple[int, ...] = (1, 16, 256, 8192)
     sizes: tuple[Shape, ...] = ()
+    further_shapes: tuple[Shape, ...] = ()
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [*self.further_shapes, *((m, *size) for m in self.tokens for size in self.sizes)]
 
 
 _HIDDEN = ((4096,), (7168,))
@@ -67,6 +73,25 @@ FAMILIES = {
     "moe": Family(EXPERTS, "Qwen3-30B-A3B", (1, 16, 64, 256, 4096), ((),)),
     **dict.fromkeys(
         ("moe_skewed", "moe_deepseek", "moe_channel", "moe_w4a16"), Family(EXPERTS, "layer")
+    ),
+    "mla": Family(
+        ATTENTION,
+        "{1} heads",
+        (8, 32, 128),
+        ((16, 4096), (128, 4096)),
+        tuple((1, heads, length) for heads in (16, 128) for length in (1024, 8192, 65536)),
+    ),
+    **dict.fromkeys(
+        (
+            "mla_fp8",
+            "mla_mixed",
+            "mla_2_tokens",
+            "mla_4_tokens",
+            "mla_page16",
+            "mla_page1",
+            "mla_long_table",
+        ),
+        Family(ATTENTION, "{1} heads"),
     ),
     "decoder_chain": Family(CHAINS, "Qwen3-8B", (1, 16, 64, 256), ((),)),
     **dict.fromkeys(
@@ -117,6 +142,8 @@ class Case:
 
     @property
     def key(self) -> tuple[str, str]:
+        if FAMILIES[self.family].topic == ATTENTION:
+            return self.family, "h{1}_b{0}_l{2}".format(*self.shape)
         return self.family, "x".join(map(str, self.shape))
 
 
@@ -128,8 +155,11 @@ def select_cases(names: Sequence[str], shapes: Sequence[Shape]) -> list[Case]:
     cases = []
     for name in names or [name for name, family in FAMILIES.items() if family.sizes]:
         family = FAMILIES[name]
-        standard = [(tokens, *size) for tokens in family.tokens for size in family.sizes]
-        fitting = [shape for shape in shapes or standard if _fits(name, shape)]
+        fitting = [
+            shape
+            for shape in shapes or family.shapes
+            if _fits(name, shape, bool(names) or not shapes)
+        ]
         if names and not fitting:
             form = _SHAPE_FORMS[family.topic][0] + " of whole blocks" * bool(hadamard_block(name))
             raise ValueError(f"{name} has no case, expected --shapes such as {form}")
@@ -142,8 +172,12 @@ def hadamard_block(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _fits(name: str, shape: Shape) -> bool:
-    dimensions = [len(form.split("x")) for form in _SHAPE_FORMS[FAMILIES[name].topic]]
+def _fits(name: str, shape: Shape, in_any_form: bool) -> bool:
+    """Unless a family is named, a shape is MxNxK, MxK or M."""
+    forms = _SHAPE_FORMS[FAMILIES[name].topic]
+    dimensions = [
+        len(form.split("x")) for form in forms if in_any_form or form in ("MxNxK", "MxK", "M")
+    ]
     return len(shape) in dimensions and shape[-1] % (hadamard_block(name) or 1) == 0
 
 

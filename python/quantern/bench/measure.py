@@ -7,8 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from quantern.bench.attention import AttentionProblem
 from quantern.bench.block_fp8 import GemmProblem
 from quantern.bench.cases import (
+    ATTENTION,
     CHAINS,
     EXPERTS,
     FAMILIES,
@@ -45,6 +47,7 @@ _PROBLEMS: dict[str, Callable[[Case, torch.device], Problem]] = {
     WEIGHT_ONLY: WeightOnlyProblem,
     ROW_OPS: RowProblem,
     EXPERTS: ExpertProblem,
+    ATTENTION: AttentionProblem,
     CHAINS: DecoderProblem,
 }
 

@@ -88,7 +88,8 @@ def _draw(axes: "Axes", results: Sequence[Result], card: str) -> None:
         if not (all_recorded or result.us_peers):
             continue
         baseline = peer[0] if all_recorded and peer else min(result.us_peers.values())
-        label = f"{FAMILIES[result.case.family].label}\nM = {result.case.shape[0]}"
+        shape = result.case.shape
+        label = f"{FAMILIES[result.case.family].label.format(*shape)}\nM = {shape[0]}"
         groups[label].append((baseline / result.us_default, baseline / result.us_chained))
 
     for mode, (name, color) in enumerate((("default", "#4477aa"), ("chained", "#ee9944"))):

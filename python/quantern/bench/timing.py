@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantern._outputs import ceil_div
 
-_ROTATED_BYTES = 256 << 20
+ROTATED_BYTES = 256 << 20
 _CAPTURES = 2
 _REPEATS = 9
 # Lets the clocks recover from the power that the work before drew.
@@ -49,11 +49,11 @@ def _copies_and_calls(contender: Contender, tokens: int) -> tuple[int, int]:
     if contender.repeats > 1:
         return 1, ceil_div(8, contender.repeats)
     if contender.is_row_op:
-        return (8, 8) if 8 * operand_bytes >= _ROTATED_BYTES else (32, 32)
+        return (8, 8) if 8 * operand_bytes >= ROTATED_BYTES else (32, 32)
     # A kernel that quantizes prefetches 4 MB at normal priority and streams the rest evict-first.
     # With few copies those lines would still be in L2 when their turn comes again.
     least_copies = 32 if tokens < 16 else 2
-    copies = min(max(ceil_div(_ROTATED_BYTES, operand_bytes), least_copies), 128)
+    copies = min(max(ceil_div(ROTATED_BYTES, operand_bytes), least_copies), 128)
     if tokens >= 1024:  # A short burst, which the power limit does not slow.
         return min(copies, 6), min(max(copies, 4), 6)
     return copies, copies * ceil_div(24, copies)

@@ -76,10 +76,11 @@ class StoredLinear(torch.nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(
-            lambda tensor: fn(tensor) if tensor is self.bias else converted_as_bits(fn, tensor),
-            recurse,
-        )
+        def convert(tensor: Tensor) -> Tensor:
+            is_bias = tensor is self.bias
+            return fn(tensor) if is_bias else converted_as_bits(fn, tensor)
+
+        super()._apply(convert, recurse)
         return self
 
     def _load_from_state_dict(

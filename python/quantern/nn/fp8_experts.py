@@ -94,8 +94,8 @@ class Fp8Experts(Experts):
                 f"intermediate_offset is {layer.intermediate_offset}, expected 0; see `shard`"
             )
         tensors = layer._weights()[0]
-        for weight, codes, scales, parts in ((gate_up, *tensors[:2], 2), (down, *tensors[2:], 1)):
-            matrices = (_matrices(tensor, parts) for tensor in (weight.detach(), codes, scales))
+        for weight, stored, parts in ((gate_up, tensors[:2], 2), (down, tensors[2:], 1)):
+            matrices = (_matrices(tensor, parts) for tensor in (weight.detach(), *stored))
             for values, own_codes, own_scales in zip(*matrices, strict=True):
                 if per_channel:
                     found = quantize_channels(values)

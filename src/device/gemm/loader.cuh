@@ -177,6 +177,13 @@ inline CacheHint weight_cache_hint(int tokens, int tile_tokens) {
   return read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
 }
 
+/// Starts copying 16 bytes, or zeros unless they exist.
+__device__ __forceinline__ void copy_chunk(SharedAddress target, const uint8_t* source,
+                                           bool exists) {
+  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(source),
+                                                     *shared_at<uint4>(target), exists);
+}
+
 /// Starts copying one scale or other 4-byte value, or zero unless `exists`.
 template <class T>
 __device__ __forceinline__ void load_scale(const T* source, SharedAddress target,

@@ -38,10 +38,15 @@ class SharedOperand {
  public:
   SharedOperand() = default;
 
-  /// 128-byte rows as TMA swizzles them, starting at a multiple of 8 rows.
-  __device__ static SharedOperand swizzled(SharedAddress start) {
-    constexpr uint32_t kSwizzle128 = 1U << 30;
-    return {start, 16, (8 * kBlock / 16) | kSwizzle128, 32};
+  /// 128-byte rows as TMA swizzles them, starting at a multiple of 8 rows. Each 8 are `octet_bytes`
+  /// from the last.
+  __device__ static SharedOperand swizzled(SharedAddress start, int octet_bytes = 8 * kBlock) {
+    return {start, 16, octet_bytes / 16 | kSwizzle128, 32};
+  }
+
+  /// Likewise, but K runs down the rows, and 64 more 16-bit columns lie `part_bytes` further on.
+  __device__ static SharedOperand transposed(SharedAddress start, int part_bytes, int octet_bytes) {
+    return {start, part_bytes, octet_bytes / 16 | kSwizzle128, 2 * octet_bytes};
   }
 
   /// 8 planes of 16-byte rows, starting at any row.
@@ -60,6 +65,8 @@ class SharedOperand {
   }
 
  private:
+  static constexpr uint32_t kSwizzle128 = 1U << 30;
+
   __device__ SharedOperand(SharedAddress start, int leading_bytes, uint32_t high, int step_bytes)
       : low_((start & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16),
         high_(high),
@@ -87,14 +94,28 @@ __device__ __forceinline__ void add_to(float& total, float term) {
   total = reinterpret_bits<float>(reinterpret_bits<Sum>(total) + reinterpret_bits<Sum>(term));
 }
 
-template <class Code, int kColumns, class T, size_t... kIndex>
+/// The type by which CuTe knows a 16-bit element.
+template <class T>
+using MmaValue = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
+
+/// Issues one instruction, with its `operands` in front of the sums.
+template <class Mma, int kColumns, class T, class... Operands>
+__device__ __forceinline__ void issue(Fragment<kColumns, T>& sums, bool restarts,
+                                      const Operands&... operands) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    Mma::fma(operands..., sums.values[kIndex]...,
+             restarts ? cute::GMMA::ScaleOut::Zero : cute::GMMA::ScaleOut::One);
+  }
+  (std::make_index_sequence<kColumns / 2>{});
+}
+
+template <class Code, auto kColumnsMajor = cute::GMMA::Major::K, int kColumns, class T>
 __device__ __forceinline__ void issue_mma(Fragment<kColumns, T>& sums, SharedOperands operands,
-                                          int step, bool restarts, std::index_sequence<kIndex...>) {
+                                          int step, bool restarts) {
   using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::Int<32 / sizeof(Code)>>;
-  using Mma = decltype(cute::GMMA::ss_op_selector<Code, Code, SumOf<Code>, Shape>());
-  Mma::fma(operands.rows.descriptor(step), operands.columns.descriptor(step),
-           sums.values[kIndex]...,
-           restarts ? cute::GMMA::ScaleOut::Zero : cute::GMMA::ScaleOut::One);
+  using Mma = decltype(cute::GMMA::ss_op_selector<Code, Code, SumOf<Code>, Shape,
+                                                  cute::GMMA::Major::K, kColumnsMajor>());
+  issue<Mma>(sums, restarts, operands.rows.descriptor(step), operands.columns.descriptor(step));
 }
 
 /// Starts sums += rows · columnsᵀ over one K block, from zero if it `restarts`.
@@ -105,8 +126,7 @@ __device__ __forceinline__ void start_block(Fragment<kColumns, T>& sums, SharedO
   cute::warpgroup_arrive();
 #pragma unroll
   for (int step = 0; step < kMmaSteps; ++step) {
-    issue_mma<Code>(sums, operands, step, restarts && step == 0,
-                    std::make_index_sequence<kColumns / 2>{});
+    issue_mma<Code>(sums, operands, step, restarts && step == 0);
   }
   cute::warpgroup_commit_batch();
 }
@@ -118,15 +138,12 @@ struct RegisterOperand {
   uint32_t steps[kSteps][4];
 };
 
-template <class T, int kColumns, size_t... kIndex>
+template <class T, int kColumns>
 __device__ __forceinline__ void issue_mma(Fragment<kColumns>& totals, const uint32_t (&rows)[4],
-                                          uint64_t columns, bool restarts,
-                                          std::index_sequence<kIndex...>) {
-  using Value = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
+                                          uint64_t columns, bool restarts) {
   using Shape = cute::Shape<cute::_64, cute::Int<kColumns>, cute::_16>;
-  using Mma = decltype(cute::GMMA::rs_op_selector<Value, Value, float, Shape>());
-  Mma::fma(rows[0], rows[1], rows[2], rows[3], columns, totals.values[kIndex]...,
-           restarts ? cute::GMMA::ScaleOut::Zero : cute::GMMA::ScaleOut::One);
+  using Mma = decltype(cute::GMMA::rs_op_selector<MmaValue<T>, MmaValue<T>, float, Shape>());
+  issue<Mma>(totals, restarts, rows[0], rows[1], rows[2], rows[3], columns);
 }
 
 /// Starts totals += rows · columnsᵀ, from zero if it `restarts`. `rows` is read until that has
@@ -142,7 +159,7 @@ __device__ __forceinline__ void start_steps(Fragment<kColumns>& totals,
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     issue_mma<T>(totals, rows.steps[step], columns.descriptor(first_step + step),
-                 restarts && step == 0, std::make_index_sequence<kColumns / 2>{});
+                 restarts && step == 0);
   }
   cute::warpgroup_commit_batch();
 }

@@ -59,6 +59,7 @@ class Ring {
   __device__ void wait_full(int offset = 0) const {
     Barrier::wait(shared_at<uint64_t>(control_ + offset), phase_);
   }
+  __device__ bool is_full() const { return Barrier::test_wait(full_barrier(), phase_, true); }
   /// Passes at once on the first lap.
   __device__ void wait_empty() const { Barrier::wait(empty_barrier(), phase_ ^ 1); }
 

@@ -14,6 +14,7 @@ class Fp8ExpertOperands {
   static constexpr int kColumns = kMmaColumns;
   static constexpr bool kQuantizes = kColumns <= kMaxQuantizedColumns;
   static constexpr int kTokenParts = 1;
+  static constexpr int kTokenWarps = 4;
   static constexpr int kWeightArrivals = 1 + kExpertMathWarps;
 
   __device__ static void prefetch_map(const Source& source) {

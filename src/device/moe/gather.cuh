@@ -6,10 +6,10 @@
 
 namespace quantern {
 
-/// A loader warpgroup's copies for a tile of up to kTokens. A K block of a token is kParts rows of
-/// 128 bytes; with one, it is FP8 and has a scale. Rows past the tile keep stale bytes, which reach
-/// only outputs that are dropped.
-template <int kTokens, int kParts>
+/// The copies of kThreads loaders for a tile of up to kTokens. A K block of a token is kParts rows
+/// of 128 bytes; with one, it is FP8 and has a scale. Rows past the tile keep stale bytes, which
+/// reach only outputs that are dropped.
+template <int kTokens, int kParts, int kThreads = kWarpgroupSize>
 class TokenGather {
  public:
   __device__ TokenGather(const ExpertGemm& gemm, const int* order, ExpertTile tile) : gemm_(gemm) {
@@ -28,31 +28,30 @@ class TokenGather {
   /// Each thread then arrives, once its copies have landed.
   __device__ void load(SharedAddress codes, SharedAddress scales, int block) const {
     const Rows& tokens = gemm_.tokens;
-    const int64_t stride = tokens.strides[0] * kParts;
+    const auto stride = int(tokens.strides[0]) * kParts;
     const SharedAddress target = codes + swizzled(thread() * kChunk, kBlock);
+    const int column = block * kParts * kBlock + thread() % kLanes * kChunk;
+    const uint8_t* const start = pinned(static_cast<const uint8_t*>(tokens.data) + column);
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      const int column = (block * kParts + part) * kBlock + thread() % kLanes * kChunk;
-      const bool inside = column < tokens.width * kParts;
-      const uint8_t* const start = static_cast<const uint8_t*>(tokens.data) + (inside ? column : 0);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = pinned(rows_[pass]);  // Addresses would take twice the registers.
+      if (row < 0) continue;
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = pinned(rows_[pass]);  // Addresses would take twice the registers.
-        if (row < 0) continue;
-        cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
-            *reinterpret_cast<const uint4*>(start + row * stride),
-            *shared_at<uint4>(target + (part * kTokens + pass * kTokensPerPass) * kBlock), inside);
+      for (int part = 0; part < kParts; ++part) {
+        copy_chunk(target + (part * kTokens + pass * kTokensPerPass) * kBlock,
+                   start + int64_t{row} * stride + part * kBlock,
+                   column + part * kBlock < tokens.width * kParts);
       }
     }
     if (scales_ != nullptr)
       load_scale(scales_ + block * gemm_.token_scales.column_stride, scales + 4 * thread());
   }
 
-  __device__ static int thread() { return threadIdx.x % kWarpgroupSize; }
+  __device__ static unsigned thread() { return threadIdx.x % kThreads; }
 
  private:
   static constexpr int kLanes = kBlock / kChunk;  ///< That share a row.
-  static constexpr int kTokensPerPass = kWarpgroupSize / kLanes;
+  static constexpr int kTokensPerPass = kThreads / kLanes;
   static constexpr int kPasses = kTokens / kTokensPerPass;
 
   const ExpertGemm& gemm_;

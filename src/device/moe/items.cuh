@@ -14,22 +14,21 @@ struct Item {
   int left;  ///< The CTA's items from this one on.
 };
 
-/// An item's channels are two halves: gate and up, or neighbours.
+/// CTAs take items in turn, so that those of an expert run together and share its tokens and
+/// weights. An item's channels are two halves: gate and up, or neighbours.
 struct ItemSchedule {
   int half;
   int tile_channels;
   int channel_tiles;
   Divisor by_channel_tiles;
-  /// A CTA takes a run of items with the same channels, so that few CTAs share those. Otherwise
-  /// CTAs take turns, so that the items of an expert run together and share its tokens and weights.
-  bool by_runs;
+  Divisor by_ctas;
 
-  ItemSchedule(const ExpertWeights& weights, int half, bool by_runs = false)
+  ItemSchedule(const ExpertWeights& weights, int half, int ctas)
       : half(half),
         tile_channels(weights.gated() ? half : 2 * half),
         channel_tiles(ceil_div(weights.outputs(), tile_channels)),
         by_channel_tiles(channel_tiles),
-        by_runs(by_runs) {}
+        by_ctas(ctas) {}
 
   __device__ int part_of(int which_half) const { return tile_channels == half ? which_half : 0; }
   /// The first output of a half.
@@ -37,42 +36,25 @@ struct ItemSchedule {
     return channel_tile * tile_channels + which_half * (tile_channels - half);
   }
 
-  /// Of items, numbered by channels and then by pairs.
-  struct Run {
-    unsigned first;
-    unsigned count;
-  };
-
-  __device__ Run own_run(unsigned tiles) const {
-    const unsigned items = tiles * channel_tiles;
-    const unsigned share = items / gridDim.y;
-    const unsigned extra = items - share * gridDim.y;
-    return {blockIdx.y * share + min(blockIdx.y, extra), share + (blockIdx.y < extra)};
-  }
-
-  /// Calls `visit(item)` for each of the CTA's items. Tiles are read one item ahead.
+  /// Whole warps call this together. It calls `visit(item)` for each of the CTA's items. Tiles are
+  /// read one item ahead.
   template <class Visit>
   __device__ void for_each(const TileTable& table, Visit visit) const {
-    const unsigned tiles = *table.count;
-    const Run run = own_run(tiles);
-    int left = run.count;
-    if (left == 0) return;
-    const unsigned first = by_runs ? run.first : blockIdx.y;
-    int channel_tile =
-        by_runs ? first / tiles : first - by_channel_tiles.divide(first) * channel_tiles;
-    int tile = by_runs ? first - channel_tile * tiles : by_channel_tiles.divide(first);
+    const int items = uniform(*table.count) * channel_tiles;
+    const int first = blockIdx.y;
+    if (first >= items) return;
+    int tile = by_channel_tiles.divide(first);
+    int channel_tile = first - tile * channel_tiles;
     ExpertTile next = table.tiles[tile];
 #pragma unroll 1
-    for (; left > 0; --left) {
-      const Item item{next, channel_tile, left};
-      if (by_runs) {
-        tile = tile + 1 < tiles ? tile + 1 : 0;
-        channel_tile += tile == 0;
-      } else {
-        const int passed = by_channel_tiles.divide(channel_tile + gridDim.y);
-        tile += passed;
-        channel_tile += gridDim.y - passed * channel_tiles;
-      }
+    for (int left = by_ctas.divide(items - 1 - first) + 1; left > 0; --left) {
+      const Item item{{uniform(next.first), uint16_t(uniform<int>(next.expert)),
+                       uint16_t(uniform<int>(next.count))},
+                      channel_tile,
+                      left};
+      const int passed = by_channel_tiles.divide(channel_tile + gridDim.y);
+      tile += passed;
+      channel_tile += gridDim.y - passed * channel_tiles;
       if (left > 1) next = table.tiles[tile];
       visit(item);
     }

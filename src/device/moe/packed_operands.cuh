@@ -17,6 +17,7 @@ class PackedExpertOperands {
   static constexpr int kColumns = kMmaColumns;
   static constexpr bool kQuantizes = false;
   static constexpr int kTokenParts = 2;
+  static constexpr int kTokenWarps = 2;
   static constexpr int kWeightArrivals = 2;
 
   __device__ static void prefetch_map(const Source& /*source*/) {}

@@ -7,8 +7,9 @@
 
 namespace quantern {
 
-/// One of four warps, which take stages in turn so that their trips to L2 overlap. A warp holds one
-/// block of four tokens at a time, and the next such in flight.
+/// One of four warps, which take stages in turn so that their trips to L2 overlap. A warp holds
+/// four rows at a time, and has the next four in flight: tokens of one stage or, if there are only
+/// one or two, those of its next stages too.
 template <class T, int kColumns>
 class QuantizingGather {
  public:
@@ -27,22 +28,26 @@ class QuantizingGather {
     const bool whole_rows = gemm_.weights.per_channel();
     const int blocks = gemm_.weights.blocks();
     if (whole_rows) survey(tile);
-    Chunk next = fetch(tile, 0, block_);
+    const int shift = tile.count > 2 ? 2 : tile.count / 2;
+    const int turns = kRowsAtOnce >> shift;  // The warp's stages that its rows reach into.
+    const int own_turn = lane_index() / kLanes >> shift;
+    const int first_token = lane_index() / kLanes - (own_turn << shift);
+    Chunk next = fetch(tile, first_token, block_ + own_turn * kWarps);
 #pragma unroll 1
-    for (; block_ < blocks; block_ += kWarps) {
-      ring_.wait_empty();
+    for (int token = first_token; block_ < blocks;) {
+      const Chunk chunk = next;
+      const bool ends_stage = token - first_token + kRowsAtOnce >= tile.count;
+      const int next_token = ends_stage ? first_token : token + kRowsAtOnce;
+      next = fetch(tile, next_token, block_ + (own_turn + (ends_stage ? turns : 0)) * kWarps);
+      const Quantized result = quantize(
+          chunk, whole_rows ? row_peak(token) : max_over_lanes(peak_of<2>(chunk.vectors), kLanes));
 #pragma unroll 1
-      for (int first = 0; first < tile.count; first += kTokensAtOnce) {
-        const Chunk chunk = next;
-        const bool more = first + kTokensAtOnce < tile.count;
-        next = fetch(tile, more ? first + kTokensAtOnce : 0, more ? block_ : block_ + kWarps);
-        const int token = first + lane_index() / kLanes;
-        store(chunk, token,
-              whole_rows ? row_peak(token) : max_over_lanes(peak_of<2>(chunk.vectors), kLanes));
+      for (int turn = 0; turn < turns && block_ < blocks; ++turn) {
+        ring_.wait_empty();
+        if (turn == own_turn) store(result, token);
+        if (ends_stage) finish_stage();
       }
-      cutlass::arch::fence_view_async_shared();
-      Barrier::arrive(ring_.full_barrier());
-      for (int stage = 0; stage < kWarps; ++stage) ring_.advance();
+      token = next_token;
     }
     block_ -= blocks;
   }
@@ -50,15 +55,19 @@ class QuantizingGather {
  private:
   static constexpr int kWarps = 4;
   static constexpr int kLanes = kBlock / kChunk;  ///< That share a token.
-  static constexpr int kTokensAtOnce = kWarpSize / kLanes;
+  static constexpr int kRowsAtOnce = kWarpSize / kLanes;
 
   struct Chunk {
     Vector<T> vectors[2];
   };
 
+  struct Quantized {
+    uint4 codes;
+    float scale;
+  };
+
   /// Zeros outside the tile or the row.
-  __device__ Chunk fetch(ExpertTile tile, int first, int block) const {
-    const int token = first + lane_index() / kLanes;
+  __device__ Chunk fetch(ExpertTile tile, int token, int block) const {
     const int column = block * kBlock + lane_index() % kLanes * kChunk;
     if (token >= tile.count || column >= gemm_.tokens.width) return {};
     const int row = gemm_.by_pairs_per_row.divide(order_[tile.first + token]);
@@ -67,16 +76,25 @@ class QuantizingGather {
     return {{reader.load(0, kVector), reader.load(kVector, kVector)}};
   }
 
-  __device__ void store(const Chunk& chunk, int token, uint32_t peak) const {
+  __device__ Quantized quantize(const Chunk& chunk, uint32_t peak) const {
     constexpr CodeFormat kFormat = CodeFormat::kFp8;
     const Coding coding = coding_of({peak}, kFormat, gemm_.power_of_two);
     const Codes low = encode<kFormat>(chunk.vectors[0], coding, false);
     const Codes high = encode<kFormat>(chunk.vectors[1], coding, false);
-    *shared_at<uint4>(ring_.codes() +
-                      swizzled(token * kBlock + lane_index() % kLanes * kChunk, kBlock)) = {
-        low.words[0], low.words[1], high.words[0], high.words[1]};
-    if (lane_index() % kLanes == 0)
-      shared_at<float>(ring_.scales())[token] = coding.by_scale.divisor();
+    return {{low.words[0], low.words[1], high.words[0], high.words[1]}, coding.by_scale.divisor()};
+  }
+
+  __device__ void store(const Quantized& row, int token) const {
+    const int lane = lane_index() % kLanes;
+    *shared_at<uint4>(ring_.codes() + swizzled(token * kBlock + lane * kChunk, kBlock)) = row.codes;
+    if (lane == 0) shared_at<float>(ring_.scales())[token] = row.scale;
+  }
+
+  __device__ void finish_stage() {
+    cutlass::arch::fence_view_async_shared();
+    Barrier::arrive(ring_.full_barrier());
+    for (int stage = 0; stage < kWarps; ++stage) ring_.advance();
+    block_ += kWarps;
   }
 
   /// Each warp finds the peaks of a quarter of the blocks. Items alternate between two records of
@@ -85,13 +103,14 @@ class QuantizingGather {
     constexpr int kAtOnce = 4;
     record_ ^= kColumns;
 #pragma unroll 1
-    for (int first = 0; first < tile.count; first += kTokensAtOnce) {
+    for (int first = 0; first < tile.count; first += kRowsAtOnce) {
       uint32_t peak = 0;
 #pragma unroll 1
       for (int block = warp_; block < gemm_.weights.blocks(); block += kAtOnce * kWarps) {
         Chunk chunks[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) chunks[i] = fetch(tile, first, block + i * kWarps);
+        for (int i = 0; i < kAtOnce; ++i)
+          chunks[i] = fetch(tile, first + lane_index() / kLanes, block + i * kWarps);
         for (const Chunk& chunk : chunks) peak = max(peak, peak_of<2>(chunk.vectors));
       }
       peak = max_over_lanes(peak, kLanes);

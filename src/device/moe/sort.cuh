@@ -1,14 +1,35 @@
-// A counting sort of pairs by expert, by all threads of a CTA.
+// Sorts pairs by expert.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "device/thread.cuh"
 #include "moe/plan.h"
 
 namespace quantern {
 
-/// `count` every pair, `cut`, and then place pairs. A row's result does not depend on its place.
+/// For one warp, with a pair in each lane. Every tile gets `tile_tokens` places in the order.
+__device__ __forceinline__ void sort_in_warp(int expert, int tile_tokens, const TileTable& table) {
+  const uint32_t lanes_before = (1U << lane_index()) - 1;
+  const uint32_t same = __match_any_sync(~0U, expert);
+  const int rank = __popc(same & lanes_before);
+  const int in_tile = rank % tile_tokens;
+  const bool leads = expert != kNoExpert && in_tile == 0;
+  const uint32_t leaders = __ballot_sync(~0U, leads);
+  const uint32_t own_leader = 31 - __clz(leaders & same & (2 * lanes_before + 1));
+  const int tile = __popc(leaders & ((1U << own_leader % kWarpSize) - 1));
+  if (expert != kNoExpert) table.order[tile * tile_tokens + in_tile] = lane_index();
+  if (leads)
+    table.tiles[tile] = {tile * tile_tokens, uint16_t(expert),
+                         uint16_t(min(__popc(same) - rank, tile_tokens))};
+  if (lane_index() != 0) return;
+  *table.count = max(__popc(leaders), 1);
+  if (leaders == 0) table.tiles[0] = {};
+}
+
+/// A counting sort, by all threads of a CTA: `count` every pair, `cut`, and then place pairs. A
+/// row's result does not depend on its place.
 template <int kThreads>
 class PairSort {
  public:
@@ -17,32 +38,42 @@ class PairSort {
       : scratch_(shared_at<typename Scan::TempStorage>(shared_address(offset))),
         counters_(shared_at<Counters>(shared_address(offset + sort_counter_bytes(0)))),
         experts_(experts) {
+#pragma unroll 1
     for (int expert = threadIdx.x; expert < experts; expert += kThreads) counters_[expert] = {};
     __syncthreads();
   }
 
-  /// Places are left free for the `earlier` pairs, which other CTAs place.
-  __device__ void count(int expert, bool earlier = false) const {
-    if (expert != kNoExpert)
-      atomicAdd(earlier ? &counters_[expert].cursor : &counters_[expert].own, 1);
+  __device__ void count(int expert) const {
+    if (expert != kNoExpert) atomicAdd(&counters_[expert].own, 1);
   }
 
-  /// Gives each expert its places, and its tiles if it `writes_tiles`. Barriers lie on both sides.
-  __device__ void cut(int tile_tokens, const TileTable& table, bool writes_tiles) const {
+  /// Gives each expert its places and tiles, after a barrier of all `ctas` of the cluster that have
+  /// counted. It ends with a barrier of this one.
+  __device__ void cut(int tile_tokens, const TileTable& table, int ctas) const {
+    const bool writes_tiles = blockIdx.x == 0;
     const int shift = log2_of(tile_tokens);
     uint64_t carry = 0;  // Tiles in the upper half, and pairs in the lower.
-    __syncthreads();
 #pragma unroll 1
     for (int expert = threadIdx.x; expert - int(threadIdx.x) < experts_; expert += kThreads) {
-      const Counters counted = expert < experts_ ? counters_[expert] : Counters{};
-      const int pairs = counted.cursor + counted.own;
+      int pairs = 0;
+      int earlier = 0;  // Those that other CTAs place before ours.
+#pragma unroll
+      for (int rank = 0; rank < kMaxClusterSize; ++rank) {
+        if (rank >= ctas || expert >= experts_) continue;
+        const Counters* counters =
+            ctas == 1 ? counters_
+                      : static_cast<const Counters*>(__cluster_map_shared_rank(counters_, rank));
+        const int counted = counters[expert].own;
+        pairs += counted;
+        earlier += rank < blockIdx.x ? counted : 0;
+      }
       const int tiles = (pairs + tile_tokens - 1) >> shift;
       uint64_t before;
       uint64_t all;
       Scan(*scratch_).ExclusiveSum(uint64_t(tiles) << 32 | pairs, before, all);
       before += carry;
       carry += all;
-      if (expert < experts_) counters_[expert].cursor += int(before);
+      if (expert < experts_) counters_[expert].cursor = int(before) + earlier;
 #pragma unroll 1
       for (int tile = 0; writes_tiles && tile < tiles; ++tile) {
         table.tiles[(before >> 32) + tile] = {int(before) + (tile << shift), uint16_t(expert),

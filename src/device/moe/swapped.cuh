@@ -4,20 +4,21 @@
 // ItemSchedule), after sorting the pairs for themselves if those are few.
 //
 // Warps, in order:
-//   two math warpgroups  one for each half of the channels; they also store, and may combine
-//   a loader warpgroup   gathers the tokens, or quantizes them
-//   a loader warp        streams the weights
+//   two math warpgroups  one for each half of the channels; they also store
+//   token loaders        gather the tokens, or quantize them
+//   two weight loaders   take stages in turn, since one would start only 4 in a microsecond
 // Where Overlap allows, the routing and the weights are read ahead of the previous kernel.
 // SwappedLayout maps shared memory, and ring.cuh gives the barrier protocol.
 //
 // `Operands` is all that depends on the format:
-//   Source, Value, kColumns, kQuantizes, kTokenParts
+//   Source, Value, kColumns, kQuantizes, kTokenParts, kTokenWarps
 //   kWeightArrivals  those that fill a stage of weights
 //   prefetch_map     may run before any wait
 //   WeightLoader     of an item, for a whole warp; has `load(ring, block)`
 //   multiply         a math thread's totals of an item
 #pragma once
 
+#include "device/gemm/window.cuh"
 #include "device/moe/fp8_source.cuh"
 #include "device/moe/gather.cuh"
 #include "device/moe/quantizing_gather.cuh"
@@ -27,9 +28,6 @@
 #include "runtime/launch.cuh"
 
 namespace quantern {
-
-inline constexpr int kSwappedWarps = kExpertMathWarps + 5;
-inline constexpr int kSwappedThreads = kSwappedWarps * kWarpSize;
 
 template <class Source>
 struct SwappedParams {
@@ -45,7 +43,7 @@ struct SwappedParams {
       : overlap(overlap),
         tiling(tiling),
         layout(tiling, gemm),
-        schedule(gemm.weights, tiling.half, tiling.plan.combines && !gemm.weights.gated()),
+        schedule(gemm.weights, tiling.half, tiling.ctas),
         gemm(gemm),
         source(source) {}
 };
@@ -54,75 +52,107 @@ template <class Operands>
 class SwappedKernel {
  public:
   using Params = SwappedParams<typename Operands::Source>;
+  static constexpr int kFirstLoader = kExpertMathWarps + Operands::kTokenWarps;
+  static constexpr int kWarps = kFirstLoader + kExpertLoaderWarps;
+  static constexpr int kThreads = kWarps * kWarpSize;
+
+  /// FP8 tiles and narrow ones leave half of the registers to the next GEMM, or to the quantizer
+  /// before it.
+  static constexpr int kCtasPerSm =
+      Operands::kTokenParts == 1 || Operands::kColumns <= kMaxSharingColumns ? 2 : 1;
+  static constexpr int kRegisters =
+      kRegistersPerSm / round_up(kCtasPerSm * kThreads, kWarpgroupSize) / 8 * 8;
 
   __device__ explicit SwappedKernel(const Params& params)
       : params_(params), gemm_(params.gemm), table_(params.gemm.table) {}
 
   __device__ void run() {
     const int warp = warp_index();
-    if (threadIdx.x == 0) Operands::prefetch_map(params_.source);
-    Ring(params_.layout.weights)
-        .initialize(Operands::kWeightArrivals, kExpertMathWarps, warp, kSwappedWarps);
-    Ring(params_.layout.tokens)
-        .initialize(Operands::kQuantizes ? kWarpSize : kWarpgroupSize, kExpertMathWarps,
-                    kSwappedWarps - 1 - warp, kSwappedWarps);
-    if (params_.tiling.plan.sorts) {
-      sort_pairs();
-    } else {
+    const bool sorts = params_.tiling.plan.sorts;
+    if (sorts) table_ = shared_table();
+    // The first loads wait for the routing, so the warp that sorts it leaves the barriers to
+    // others.
+    if (warp < kWarps - 1) set_up(warp);
+
+    if (!sorts) {
       await_weights(params_.overlap);
+    } else if (gemm_.routing.pairs > kWarpSize) {
+      sort_pairs();
+    } else if (warp == kWarps - 1) {
+      sort_few_pairs();
     }
     __syncthreads();
 
-    if (warp == kSwappedWarps - 1) return load_weights();
+    if (warp >= kFirstLoader) return load_weights(warp - kFirstLoader);
     if (warp < kExpertMathWarps) return compute(warp);
     load_tokens(warp - kExpertMathWarps);
   }
 
  private:
   static constexpr int kColumns = Operands::kColumns;
+  static constexpr int kTokenThreads = Operands::kTokenWarps * kWarpSize;
 
-  __device__ void sort_pairs() {
+  __device__ void set_up(int warp) const {
+    if (threadIdx.x == 0) Operands::prefetch_map(params_.source);
+    Ring(params_.layout.weights)
+        .initialize(Operands::kWeightArrivals, kExpertMathWarps, warp, kWarps - 1);
+    Ring(params_.layout.tokens)
+        .initialize(Operands::kQuantizes ? kWarpSize : kTokenThreads, kExpertMathWarps,
+                    kWarps - 2 - warp, kWarps - 1);
+  }
+
+  __device__ TileTable shared_table() const {
     const SwappedLayout& layout = params_.layout;
+    return {shared_at<int>(shared_address(layout.tile_count)),
+            shared_at<ExpertTile>(shared_address(layout.tiles)),
+            shared_at<int>(shared_address(layout.order))};
+  }
+
+  __device__ void sort_few_pairs() const {
+    const int pair = lane_index();
+    await_weights(params_.overlap);
+    sort_in_warp(pair < gemm_.routing.pairs ? gemm_.routing.expert(pair) : kNoExpert, kColumns,
+                 table_);
+  }
+
+  __device__ void sort_pairs() const {
     const Routing& routing = gemm_.routing;
-    table_ = {shared_at<int>(shared_address(layout.tile_count)),
-              shared_at<ExpertTile>(shared_address(layout.tiles)),
-              shared_at<int>(shared_address(layout.order))};
-    auto* const experts = shared_at<int16_t>(shared_address(layout.pair_experts));
-    const PairSort<kSwappedThreads> sort(layout.counters, routing.experts);
+    auto* const experts = shared_at<int16_t>(shared_address(params_.layout.pair_experts));
+    const PairSort<kThreads> sort(params_.layout.counters, routing.experts);
     await_weights(params_.overlap);
 #pragma unroll 1
-    for (int pair = threadIdx.x; pair < routing.pairs; pair += kSwappedThreads) {
+    for (int pair = threadIdx.x; pair < routing.pairs; pair += kThreads) {
       sort.count(experts[pair] = routing.expert(pair));
     }
-    sort.cut(kColumns, table_, true);
+    __syncthreads();
+    sort.cut(kColumns, table_, 1);
 #pragma unroll 1
-    for (int pair = threadIdx.x; pair < routing.pairs; pair += kSwappedThreads) {
+    for (int pair = threadIdx.x; pair < routing.pairs; pair += kThreads) {
       if (experts[pair] != kNoExpert) table_.order[sort.place_of(pair, experts, kColumns)] = pair;
     }
   }
 
-  __device__ void load_weights() const {
+  __device__ void load_weights(int loader_index) const {
     const SwappedTiling& tiling = params_.tiling;
     const int blocks = gemm_.weights.blocks();
-    Ring ring(params_.layout.weights);
-    Ring oldest_in_flight = ring;
-    int in_flight = 0;
+    Ring ring(params_.layout.weights.strand(loader_index, kExpertLoaderWarps,
+                                            tiling.stages / unsigned{kExpertLoaderWarps}));
+    LoadWindow window(ring, tiling.window);
+    int block = loader_index;
+    if (!tiling.shares_sm) release_successor(params_.overlap);
     params_.schedule.for_each(table_, [&](const Item& item) {
       const typename Operands::WeightLoader loader(params_, item);
+      const int release_block =
+          min(item.left, tiling.release_lead + 1) * blocks - tiling.release_lead;
 #pragma unroll 1
-      for (int block = 0; block < blocks; ++block, ring.advance()) {
-        if (int64_t{item.left} * blocks - block <= tiling.release_lead)
-          release_successor(params_.overlap);
-        if (in_flight == tiling.window) {
-          oldest_in_flight.wait_full();
-          oldest_in_flight.advance();
-        } else {
-          ++in_flight;
-        }
+      for (; block < blocks; block += kExpertLoaderWarps, ring.advance()) {
+        if (block >= release_block) release_successor(params_.overlap);
+        window.wait_for_room();
         ring.wait_empty();
         __syncwarp();  // No lane still waits for the phase that this load ends.
         loader.load(ring, block);
       }
+      block -= blocks;
     });
     release_successor(params_.overlap);
     cute::cp_async_wait<0>();
@@ -137,7 +167,8 @@ class SwappedKernel {
       params_.schedule.for_each(table_, [&](const Item& item) { gather.load(item.tile); });
     } else {
       params_.schedule.for_each(table_, [&](const Item& item) {
-        const TokenGather<kColumns, Operands::kTokenParts> gather(gemm_, table_.order, item.tile);
+        const TokenGather<kColumns, Operands::kTokenParts, kTokenThreads> gather(
+            gemm_, table_.order, item.tile);
         await_inputs();
 #pragma unroll 1
         for (int block = 0; block < gemm_.weights.blocks(); ++block, ring.advance()) {
@@ -155,13 +186,13 @@ class SwappedKernel {
     const SwappedEpilogue<typename Operands::Value, kColumns> epilogue(
         gemm_, table_, params_.schedule, params_.layout, warp);
     await_inputs();
-    epilogue.clear_arrivals();
+
     params_.schedule.for_each(table_, [&](const Item& item) {
       Fragment<kColumns> totals{};
       operands.multiply(totals, item);
+
       epilogue.run(totals, item);
     });
-    if (params_.schedule.by_runs) epilogue.combine();
   }
 
   const Params& params_;
@@ -169,9 +200,8 @@ class SwappedKernel {
   TileTable table_;
 };
 
-/// Narrow tiles leave registers for a second CTA.
 template <class Operands>
-__global__ void __maxnreg__(Operands::kColumns <= 32 ? 72 : 128)
+__global__ void __maxnreg__(SwappedKernel<Operands>::kRegisters)
     swapped_experts(const __grid_constant__ SwappedParams<typename Operands::Source> params) {
   SwappedKernel<Operands>(params).run();
 }
@@ -179,7 +209,7 @@ __global__ void __maxnreg__(Operands::kColumns <= 32 ? 72 : 128)
 template <class Operands>
 Status launch_swapped(const SwappedParams<typename Operands::Source>& params, Device device,
                       CUstream_st* stream) {
-  const LaunchShape shape{dim3(1, params.tiling.ctas), kSwappedThreads, 1,
+  const LaunchShape shape{dim3(1, params.tiling.ctas), SwappedKernel<Operands>::kThreads, 1,
                           params.tiling.shared_bytes};
   return launch_kernel<swapped_experts<Operands>>(params, shape, device, stream);
 }

@@ -1,15 +1,11 @@
 // Turns an item's totals into rows of the output, through shared memory.
-//
-// The down GEMM may also combine. The CTAs count their items of each tile of channels, and the one
-// that completes the count sums the pairs. It does so in the order of their slots, whichever it is.
 #pragma once
 
-#include <cuda/atomic>
 #include <cute/arch/copy_sm90.hpp>
 
 #include "device/gated.cuh"
 #include "device/gemm/mma.cuh"
-#include "device/moe/combine.cuh"
+
 #include "device/moe/items.cuh"
 #include "moe/plan.h"
 
@@ -22,11 +18,6 @@ class SwappedEpilogue {
   __device__ SwappedEpilogue(const ExpertGemm& gemm, const TileTable& table,
                              const ItemSchedule& schedule, const SwappedLayout& layout, int warp)
       : gemm_(gemm), table_(table), schedule_(schedule), layout_(layout), warp_(warp) {}
-
-  __device__ void clear_arrivals() const {
-    if (gemm_.arrivals != nullptr && gemm_.weights.gated() && blockIdx.y == 0)
-      gemm_.arrivals[threadIdx.x] = 0;
-  }
 
   __device__ void run(Fragment<kColumns>& totals, const Item& item) const {
     sync();  // The previous item has left the staging.
@@ -44,33 +35,9 @@ class SwappedEpilogue {
     store(item);
   }
 
-  /// After the CTA's last item. A thread counts for each tile of channels in its run.
-  __device__ void combine() const {
-    const unsigned tiles = *table_.count;
-    const ItemSchedule::Run run = schedule_.own_run(tiles);
-    if (run.count == 0) return;
-    const int first = run.first / tiles;
-    const int count = (run.first + run.count - 1) / tiles - first + 1;
-    const unsigned start = (first + threadIdx.x) * tiles;
-    const int items = min(start + tiles, run.first + run.count) - max(start, run.first);
-    bool* const completes = shared_at<bool>(staged(0, 0));
-    sync();
-    if (threadIdx.x < count) {
-      const cuda::atomic_ref<int, cuda::thread_scope_device> arrivals(
-          gemm_.arrivals[first + threadIdx.x]);
-      completes[threadIdx.x] =
-          arrivals.fetch_add(items, cuda::memory_order_acq_rel) + items == tiles;
-    }
-    sync();
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      if (completes[i]) combine_channels(first + i);
-    }
-  }
-
  private:
   static constexpr int kThreads = kExpertMathWarps * kWarpSize;
-  static_assert(kThreads == kMaxCombinedTiles);
+
   static constexpr int kHalfVectors = kMmaRows / kVector;
   static constexpr int kRowThreads = 2 * kHalfVectors;
 
@@ -105,21 +72,6 @@ class SwappedEpilogue {
       __stwb(
           reinterpret_cast<uint4*>(&gemm_.out(table_.order[item.tile.first + token], 2 * column)),
           reinterpret_bits<uint4>(values));
-    }
-  }
-
-  __device__ void combine_channels(int channel_tile) const {
-    const int column = own_column(channel_tile);
-    if (column < 0) return;
-    const auto* const pair_experts = shared_at<int16_t>(shared_address(layout_.pair_experts));
-#pragma unroll 1
-    for (int token = threadIdx.x / kRowThreads; token < gemm_.combination.tokens;
-         token += kThreads / kRowThreads) {
-      combine_vector<T>(gemm_.combination, gemm_.routing.slots, token, column,
-                        [&](auto& experts, int pair, int end) {
-                          for (int& expert : experts)
-                            expert = pair < end ? pair_experts[pair++] : kNoExpert;
-                        });
     }
   }
 

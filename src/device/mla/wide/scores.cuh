@@ -1,0 +1,167 @@
+// The warpgroup that scores each tile against the queries, and runs the online softmax. The queries
+// that it holds in registers make room for a third stage.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+
+#include "device/gemm/mma.cuh"
+#include "device/mla/wide/queries.cuh"
+
+namespace quantern {
+
+template <class T, class Loader>
+class ScoreWarp {
+ public:
+  __device__ ScoreWarp(const MlaCall& call, int warp) : call_(call), warp_(warp) {}
+
+  __device__ void run() {
+#pragma unroll 1
+    for (ring_.wait_full(); ring_.control().rows.count > 0; ring_.wait_full()) {
+      take_queries();
+      attend();
+    }
+    arrive_as_warp(&ring_.control().scored);
+  }
+
+ private:
+  using Value = typename Loader::Value;
+  using Scores = Fragment<kWideTile.tokens>;
+  using Softmax = RunningSoftmax<1, 4>;
+  static constexpr int kRegisterParts = Loader::Stages::kRegisterParts;
+
+  __device__ bool leads() const { return threadIdx.x % kWarpgroupSize == 0; }
+
+  /// The row whose address the lane gives to ldmatrix and stmatrix.
+  __device__ int matrix_row() const { return warp_ * kWarpRows + lane_index() % kWarpRows; }
+
+  __device__ void take_queries() {
+    const QueryLoader<T, Loader> loader(ring_, warp_);
+    loader.load(call_.problem);
+    value_scale_ = cache_scale(call_.problem);
+    cute::cp_async_wait<0>();
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      scales_[half] = score_scale(call_.problem) * value_scale_ * loader.convert(half);
+    cutlass::arch::fence_view_async_shared();
+    cutlass::arch::NamedBarrier::sync(kWarpgroupSize, 0);
+    const SharedAddress source =
+        ring_.query_part(0) +
+        swizzled(matrix_row() * kBlock + lane_index() / kWarpRows * kChunk, kBlock);
+#pragma unroll
+    for (int step = 0; step < kRegisterParts * kMmaSteps; ++step) {
+      uint32_t(&pairs)[4] = queries_.steps[step];
+      cute::SM75_U32x4_LDSM_N::copy(
+          *shared_at<cute::uint128_t>((source ^ step % kMmaSteps * 2 * kChunk) +
+                                      step / kMmaSteps * kQueryPartBytes),
+          pairs[0], pairs[1], pairs[2], pairs[3]);
+    }
+    arrive_as_warp(&ring_.control().scored);
+    arrive_if(leads(), ring_.granted_address());
+    ring_.advance();
+  }
+
+  /// While tiles are waiting, the value warps get the tensor cores only as the next one's products
+  /// end. They then keep those busy during its softmax, instead of delaying it.
+  __device__ void attend() {
+    Softmax softmax[2];
+    SharedAddress withheld = 0;
+    ring_.wait_full();
+#pragma unroll 1
+    while (true) {
+      StageControl& control = ring_.control();
+      Scores scores;
+      start_products(scores, withheld);
+      const bool is_last = control.is_last;
+      const int tokens_left = control.tokens_left;
+      finish_block(scores);
+
+#pragma unroll
+      for (int i = 0; i < kWideTile.tokens / 2; ++i) scores.values[i] *= scales_[i / 2 % 2];
+      if (tokens_left - call_.problem.hidden < kWideTile.tokens) hide(scores, tokens_left);
+      weigh(scores, softmax);
+      if (is_last) {
+        const RowEnd ends[] = {softmax[0].finish(value_scale_), softmax[1].finish(value_scale_)};
+        for (int half = 0; half < 2 && lane_index() % 4 == 0; ++half)
+          control.ends[fragment_row(half)] = ends[half];
+      }
+      withheld = ring_.granted_address();
+      ring_.advance();
+      const bool is_waiting = !is_last && ring_.is_full();
+      cutlass::arch::fence_view_async_shared();
+      arrive_as_warp(&control.scored);
+      if (!is_waiting) {
+        arrive_if(leads(), std::exchange(withheld, 0));
+        if (is_last) break;
+        ring_.wait_full();
+      }
+    }
+  }
+
+  /// The parts in registers come last. Those issue only as they run, which times the grant.
+  __device__ void start_products(Scores& scores, SharedAddress withheld) {
+    const auto keys = SharedOperand::swizzled(ring_.codes(), kWideOctetBytes);
+    const auto queries = SharedOperand::swizzled(ring_.query_part(kRegisterParts));
+
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int part = kRopePart; part >= 0; --part) {
+      const SharedOperand columns = keys.advanced(part * WideOctet::kPartBytes);
+#pragma unroll
+      for (int step = 0; step < kMmaSteps; ++step) {
+        if (part < kRegisterParts) {
+          issue_mma<Value>(scores, queries_.steps[part * kMmaSteps + step],
+                           columns.descriptor(step), false);
+        } else {
+          issue_mma<MmaValue<Value>>(
+              scores, {queries.advanced((part - kRegisterParts) * kQueryPartBytes), columns}, step,
+              part == kRopePart && step == 0);
+        }
+      }
+    }
+    cute::warpgroup_commit_batch();
+    arrive_if(withheld != 0 && leads(), withheld);
+  }
+
+  __device__ void hide(Scores& scores, int tokens_left) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int visible =
+          tokens_left - call_.problem.hidden_from(ring_.control().rows.first + fragment_row(half)) -
+          fragment_column(0, 0);
+#pragma unroll
+      for (int i = 0; i < 2 * kWideOctets; ++i) {
+        if (i / 2 * kOctet + i % 2 >= visible) scores.at(i / 2, half, i % 2) -= kHiding;
+      }
+    }
+  }
+
+  /// Leaves the tile's weights and factors in the stage.
+  __device__ void weigh(Scores& scores, Softmax (&softmax)[2]) const {
+    float factors[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      factors[half] = softmax[half].absorb<2 * kWideOctets>(
+          [&](int i) -> float& { return scores.at(i / 2, half, i % 2); });
+    }
+    for (int half = 0; half < 2 && lane_index() % 4 == 0; ++half)
+      ring_.control().factors[fragment_row(half)] = factors[half];
+    const SharedAddress target =
+        ring_.part(lane_index() / kWarpRows, kWeightsPart) + matrix_row() * kChunk;
+#pragma unroll
+    for (int octet = 0; octet < kWideOctets; octet += 2) {
+      const auto pairs = make_vector<Value>([&](int i) { return scores.values[4 * octet + i]; });
+      cute::SM90_U32x4_STSM_N::copy(pairs.words[0], pairs.words[1], pairs.words[2], pairs.words[3],
+                                    *shared_at<cute::uint128_t>(target + octet * kWideOctetBytes));
+    }
+  }
+
+  const MlaCall& call_;
+  int warp_;
+  typename Loader::Stages ring_;
+  RegisterOperand<kRegisterParts * kMmaSteps> queries_;
+  float scales_[2];
+  float value_scale_;
+};
+
+}  // namespace quantern
