@@ -141,6 +141,11 @@ class Case:
         return min(((float(row["us"]), row["peer"]) for row in rows), default=None)
 
     @property
+    def rows(self) -> int:
+        """Of the case's products: its tokens, or in attention all its heads."""
+        return self.shape[0] * (self.shape[1] if FAMILIES[self.family].topic == ATTENTION else 1)
+
+    @property
     def key(self) -> tuple[str, str]:
         if FAMILIES[self.family].topic == ATTENTION:
             return self.family, "h{1}_b{0}_l{2}".format(*self.shape)

@@ -94,7 +94,7 @@ def measure(case: Case, device: torch.device, with_peers: bool = True) -> Result
         error = relative_error(problem.values(out), problem.expected)
         if not error < problem.max_error:
             raise WrongResultError(f"{' '.join(case.key)} is wrong, with an error of {error:.3g}")
-        return microseconds(contender, case.shape[0]) / contender.repeats
+        return microseconds(contender, case.rows) / contender.repeats
 
     default, chained = (
         checked_time(problem.ours(mode)) for mode in (Overlap.NONE, Overlap.CHAINED)
