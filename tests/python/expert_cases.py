@@ -34,8 +34,8 @@ class Case:
         return found.double() * spread(scales, values.shape, (1, self.group or 1), (0, offset))
 
     def check(self, out, x, ids, weights):
-        """A last bit of an intermediate value can flip its code, so the bound is on the root sum of
-        squares of an element's terms."""
+        """A last bit of an intermediate value can flip its code, so the bounds are on root sums of
+        squares of an element's terms: within each expert, and over all of them."""
         layer, dtype = self.layer, x.dtype
         out, x, ids, weights = (tensor.flatten(0, -2) for tensor in (out, x, ids.long(), weights))
         routed = layer.experts - layer.shared_experts
@@ -47,7 +47,7 @@ class Case:
         weights = F.pad(weights.double(), (0, layer.shared_experts), value=1)
 
         tokens = self._rounded(x, dtype)
-        expected, sizes = torch.zeros_like(tokens), torch.zeros_like(tokens)
+        expected, sizes, joint = (torch.zeros_like(tokens) for _ in range(3))
         for expert in ids[ids >= 0].unique().tolist():
             rows, slots = (ids == expert).nonzero(as_tuple=True)
             gate, up = (
@@ -59,7 +59,12 @@ class Case:
             expected.index_add_(0, rows, weight * (hidden @ down.T))
             squares = hidden**2 + hidden.square().mean(1, keepdim=True) / 4
             sizes.index_add_(0, rows, weight.abs() * (squares @ down.T**2).sqrt())
-        relative = assert_near(out, expected, (0.03 if self.group == 0 else 0.12) * sizes)
+            # An expert that a token names twice repeats its errors, so those weights add up first.
+            total = weights.where(ids == expert, 0).abs().sum(1, keepdim=True)[rows]
+            terms = squares if self.group == 0 else hidden**2
+            joint.index_add_(0, rows, weight.abs() * total * (terms @ down.T**2))
+        each, together = (0.03, 0.03) if self.group == 0 else (0.12, 0.16)
+        relative = assert_near(out, expected, (each * sizes).minimum(together * joint.sqrt()))
         assert not relative > (0.007 if self.group == 0 else 0.012) or out.numel() < 2000
 
 
