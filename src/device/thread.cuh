@@ -32,6 +32,8 @@ __device__ __forceinline__ T over_lanes(T value, int low, int high, Reduce reduc
   return value;
 }
 
+inline constexpr auto kLarger = [](float first, float second) { return fmaxf(first, second); };
+
 /// A member of a host constant, as a value that device code may use.
 template <int kValue>
 inline constexpr int constant = kValue;

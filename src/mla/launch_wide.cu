@@ -17,8 +17,8 @@ Status launch_with(const DecodeParams& params, Device device, CUstream_st* strea
 
 Status launch_wide_mla(const MlaCall& call, Device device, CUstream_st* stream) {
   DecodeParams params{call};
-  QUANTERN_TRY(params.describe_cache());
-  params.paired = params.has_map && !call.problem.cache.fp8() && call.plan.groups % 2 == 0;
+  if (!call.problem.cache.fp8()) QUANTERN_TRY(params.describe_cache());  // Codes come by cp.async.
+  params.paired = params.has_map && call.plan.groups % 2 == 0;
   return with_16bit_element(call.problem.dtype, [&]<class T>() {
     return (call.problem.cache.fp8() ? launch_with<T, Fp8Loader<T>>
                                      : launch_with<T, DirectLoader<T>>)(params, device, stream);

@@ -137,13 +137,14 @@ class Stretch {
 /// the traffic.
 struct alignas(8) PartialScales {
   static constexpr int kColumns = 64;
+  static constexpr int kPerRow = kLatentWidth / kColumns;
 
   float log2_sum;
   float factor;  ///< From the stored values to the piece's own attention.
 };
 
 struct Partials {
-  PartialScales* scales = nullptr;  ///< [slots, rows, kLatentWidth / 64]
+  PartialScales* scales = nullptr;  ///< [slots, rows, kPerRow]
   uint16_t* values = nullptr;       ///< [slots, rows, kLatentWidth]
 };
 

@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (problem.scoring == Scoring::kSoftmax) {
 #pragma unroll
     for (const float logit : logits) peak = fmaxf(peak, logit);
-    peak = over_lanes(peak, 1, kWarpSize, [](float own, float other) { return fmaxf(own, other); });
+    peak = over_lanes(peak, 1, kWarpSize, kLarger);
 #pragma unroll
     for (const float logit : logits) total += expf(logit - peak);
     total = over_lanes(total, 1, kWarpSize, std::plus{});

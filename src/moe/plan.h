@@ -33,7 +33,6 @@ struct ExpertRequest {
   int tokens = 0;   ///< No expert usually has more pairs.
   double load = 0;  ///< The pairs of an average expert.
   bool may_quantize = false;
-
   bool batch_invariant = false;
 };
 

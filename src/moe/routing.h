@@ -43,7 +43,7 @@ struct alignas(8) ExpertTile {
   uint16_t count;
 };
 
-/// The pairs, sorted by expert and cut into tiles. There is always a tile, if only an empty one.
+/// The pairs, sorted by expert and cut into tiles.
 struct TileTable {
   int* count = nullptr;
   ExpertTile* tiles = nullptr;

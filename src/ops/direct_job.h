@@ -40,9 +40,8 @@ struct DirectJob {
                               " columns, expected a positive multiple of ", step);
     }
     // A memory-mapped checkpoint may hold a weight at any address, so the CPU takes those.
-    return argument.check_layout(
-        weight.device.is_cuda() ? rows.vectorizable() : rows.column_stride == 1,
-        "rows must be dense, and 16-byte aligned on a GPU");
+    return argument.check_layout(rows.dense_for(weight.device),
+                                 "rows must be dense, and 16-byte aligned on a GPU");
   }
 
   /// Checks the shapes that the weight implies.

@@ -16,10 +16,8 @@ Status check_fp8_experts(const Argument& codes, const Argument& scales, int part
                             " experts, and positive multiples of ", row_step, " and ", kChunk,
                             " up to 2^24");
   }
-  const Rows view = rows_of(tensor);
-  QUANTERN_TRY(
-      codes.check_layout(tensor.device.is_cuda() ? view.vectorizable() : view.column_stride == 1,
-                         "rows must be dense, and 16-byte aligned on a GPU"));
+  QUANTERN_TRY(codes.check_layout(rows_of(tensor).dense_for(tensor.device),
+                                  "rows must be dense, and 16-byte aligned on a GPU"));
   weights.experts = static_cast<int>(experts);
   weights.parts = parts;
   weights.channels = static_cast<int>(rows / parts);

@@ -39,10 +39,8 @@ Status check_vector_output(const TensorView& out, const TensorView& like, int64_
   QUANTERN_TRY(output.check(dtypes));
   QUANTERN_TRY(output.check_rows_like(like, width));
   rows = rows_of(out);
-  return output.check_layout(
-      rows.evenly_spaced() &&
-          (out.device.is_cuda() ? rows.vectorizable() : rows.column_stride == 1),
-      "rows must be dense and evenly spaced, and 16-byte aligned on a GPU");
+  return output.check_layout(rows.evenly_spaced() && rows.dense_for(out.device),
+                             "rows must be dense and evenly spaced, and 16-byte aligned on a GPU");
 }
 
 Status realign(Rows& rows, void* memory, Device device, const Launch& launch) {

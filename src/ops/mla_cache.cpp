@@ -19,10 +19,8 @@ Status check_cache(const MlaCache& given, DType dtype, PagedCache& cache) {
                             " tokens, expected a power of two up to ", kMaxPageSize);
   }
   QUANTERN_TRY(pages.check_rows_like(view, kEntryWidth));
-  const Rows rows = rows_of(view);
-  QUANTERN_TRY(
-      pages.check_layout(view.device.is_cuda() ? rows.vectorizable() : rows.column_stride == 1,
-                         "entries must be dense, and 16-byte aligned on a GPU"));
+  QUANTERN_TRY(pages.check_layout(rows_of(view).dense_for(view.device),
+                                  "entries must be dense, and 16-byte aligned on a GPU"));
   const bool fp8 = view.dtype == DType::kFloat8E4M3;
   if (fp8 != given.scale.has_value()) {
     return invalid_argument("cache_scale is ",

@@ -18,7 +18,6 @@ struct Job {
   MlaPlan plan;
   Scratch scratch;
   std::array<int64_t, 2> realigned{Scratch::kAbsent, Scratch::kAbsent};
-
   int64_t scales = 0;
   int64_t values = 0;
 
@@ -115,8 +114,7 @@ Status lay_out_workspace(const MlaDecode& call, Job& job) {
     if (!queries.vectorizable())
       job.realigned[part] = job.scratch.take(int64_t{2} * queries.count * queries.width);
   }
-  job.scales = job.scratch.take(rows * (kLatentWidth / PartialScales::kColumns) *
-                                int64_t{sizeof(PartialScales)});
+  job.scales = job.scratch.take(rows * PartialScales::kPerRow * int64_t{sizeof(PartialScales)});
   job.values = job.scratch.take(rows * 2 * kLatentWidth);
   return {};
 }

@@ -83,6 +83,11 @@ struct Rows {
   [[nodiscard]] bool evenly_spaced() const { return rank == 1; }
   [[nodiscard]] QUANTERN_HOST_DEVICE bool vectorizable() const { return alignment == 16; }
 
+  /// Whether a backend can take the rows whole: a GPU moves them by vectors.
+  [[nodiscard]] bool dense_for(Device device) const {
+    return device.is_cuda() ? vectorizable() : column_stride == 1;
+  }
+
   /// Requires evenly spaced rows.
   template <class T>
   [[nodiscard]] QUANTERN_HOST_DEVICE Matrix<T> matrix() const {

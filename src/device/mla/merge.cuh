@@ -47,7 +47,7 @@ class Merger {
   static constexpr int kThreads = kWide ? 512 : 256;
   static constexpr int kTeamLanes = WeightedSum::kTeamLanes;
   static constexpr int kTeams = kThreads / kTeamLanes;
-  static constexpr int kRowUnits = kLatentWidth / PartialScales::kColumns;
+  static constexpr int kRowUnits = PartialScales::kPerRow;
   /// A CTA's share of a sequence is a little over all its units.
   static constexpr int kLoads = kTile.rows * kRowUnits / kTeams + 1;
   static constexpr int kMostTeams = 32;  ///< Of a unit.

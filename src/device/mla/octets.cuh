@@ -33,7 +33,6 @@ static __device__ const PoisonedEntry kPoisonedEntry;
 struct DecodeParams : MlaCall {
   bool has_map = false;
   bool paired = false;  ///< The two CTAs of a cluster each load half of the tokens, for both.
-
   CUtensorMap map;
 
   Status describe_cache() {
@@ -90,20 +89,20 @@ class Octet {
     }
 #pragma unroll
     for (int first = 0; first < kRowBytes / kChunk; first += kRowLanes) {
-      copy(piece, first, target + place(first + lane_index() % kRowLanes), kPartBytes);
+      copy(piece, first, target + place(first + lane_index() % kRowLanes));
     }
     cutlass::arch::cpasync_barrier_arrive(barrier);
   }
 
   /// The lanes of a row copy four chunks of each part, from `first` on.
-  __device__ void copy(const Piece& piece, int first, SharedAddress target, int part_pitch) const {
+  __device__ void copy(const Piece& piece, int first, SharedAddress target) const {
     const PagedCache& cache = params_->problem.cache;
     const uint8_t* const source =
         (cache.has(page_) ? cache.entry(page_, token_) : kPoisonedEntry.bytes) +
         (first + lane_index() % kRowLanes) * kChunk;
 #pragma unroll
     for (int part = 0; part < kEntryParts; ++part)
-      copy_chunk(target + part * part_pitch, source + part * kRowBytes,
+      copy_chunk(target + part * kPartBytes, source + part * kRowBytes,
                  token_ < piece.length.tokens);
   }
 
@@ -129,7 +128,7 @@ __device__ __forceinline__ void await_tokens(const MlaProblem& problem, const Pi
 /// For a whole warp, whose accesses to a stage then precede the barrier's completion.
 __device__ __forceinline__ void arrive_as_warp(uint64_t* barrier) {
   __syncwarp();
-  if (lane_index() == 0) Barrier::arrive(barrier);
+  LocalRelease{}(barrier);
 }
 
 /// FP16 takes one instruction for two codes, and keeps their NaNs.

@@ -10,8 +10,6 @@
 
 namespace quantern {
 
-inline constexpr auto kLarger = [](float first, float second) { return fmaxf(first, second); };
-
 struct alignas(8) RowEnd {
   float normalizer;
   float log2_sum;
@@ -105,8 +103,7 @@ class PieceOutput {
     }
     const HalfRange range = HalfRange::of_row<kCount>(value);
     if (records) {
-      call_.partials
-          .scales[int64_t{rows_.target + row} * (kLatentWidth / PartialScales::kColumns) + unit] = {
+      call_.partials.scales[int64_t{rows_.target + row} * PartialScales::kPerRow + unit] = {
           end.log2_sum, range.back * end.normalizer};
     }
     return range.into;

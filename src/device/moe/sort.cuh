@@ -23,9 +23,7 @@ __device__ __forceinline__ void sort_in_warp(int expert, int tile_tokens, const 
   if (leads)
     table.tiles[tile] = {tile * tile_tokens, uint16_t(expert),
                          uint16_t(min(__popc(same) - rank, tile_tokens))};
-  if (lane_index() != 0) return;
-  *table.count = max(__popc(leaders), 1);
-  if (leaders == 0) table.tiles[0] = {};
+  if (lane_index() == 0) *table.count = __popc(leaders);
 }
 
 /// A counting sort, by all threads of a CTA: `count` every pair, `cut`, and then place pairs. A
@@ -79,10 +77,7 @@ class PairSort {
         table.tiles[(before >> 32) + tile] = {int(before) + (tile << shift), uint16_t(expert),
                                               uint16_t(min(pairs - (tile << shift), tile_tokens))};
       }
-      if (writes_tiles && expert == experts_ - 1) {
-        *table.count = max(int(carry >> 32), 1);
-        if (carry == 0) table.tiles[0] = {};
-      }
+      if (writes_tiles && expert == experts_ - 1) *table.count = int(carry >> 32);
       __syncthreads();
     }
   }

@@ -190,7 +190,6 @@ class SwappedKernel {
     params_.schedule.for_each(table_, [&](const Item& item) {
       Fragment<kColumns> totals{};
       operands.multiply(totals, item);
-
       epilogue.run(totals, item);
     });
   }

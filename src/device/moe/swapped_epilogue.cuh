@@ -5,7 +5,6 @@
 
 #include "device/gated.cuh"
 #include "device/gemm/mma.cuh"
-
 #include "device/moe/items.cuh"
 #include "moe/plan.h"
 
@@ -37,7 +36,6 @@ class SwappedEpilogue {
 
  private:
   static constexpr int kThreads = kExpertMathWarps * kWarpSize;
-
   static constexpr int kHalfVectors = kMmaRows / kVector;
   static constexpr int kRowThreads = 2 * kHalfVectors;
 

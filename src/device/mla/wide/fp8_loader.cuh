@@ -34,7 +34,7 @@ class Fp8Loader : public WideLoader<2, 3> {
         await_tokens(params_.problem, piece, (tile + kTilesAhead + 1) * kTokens);
 #pragma unroll
         for (int i = 0; i < kOwnOctets; ++i)
-          octets[i].copy(piece, 0, codes_of(tile + kTilesAhead, i), CodeOctet::kPartBytes);
+          octets[i].copy(piece, 0, codes_of(tile + kTilesAhead, i));
       }
       cute::cp_async_fence();
     }
