@@ -20,6 +20,7 @@ install: $(VENV)/.build-tools
 	CMAKE_ARGS="$(CMAKE_OPTIONS)" $(VENV)/bin/pip install --quiet --no-build-isolation \
 	  --config-settings=build-dir=build --editable ".[$(EXTRAS)]"
 
+demo: EXTRAS = models
 demo: install
 	$(VENV)/bin/quantern demo
 
