@@ -36,6 +36,7 @@ include(cmake/PythonPackage.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(quantern STATIC
+  src/attention/cpu.cpp
   src/gemm/cost.cpp
   src/gemm/cpu.cpp
   src/gemm/plan.cpp
@@ -45,6 +46,7 @@ add_library(quantern STATIC
   src/mla/schedule.cpp
   src/moe/cpu.cpp
   src/moe/plan.cpp
+  src/ops/attention_step.cpp
   src/ops/block_fp8.cpp
   src/ops/expert_job.cpp
   src/ops/gemm_call.cpp
@@ -75,6 +77,7 @@ if(QUANTERN_CUDA)
   find_package(CUDAToolkit 13.0 REQUIRED)
   find_python_package(cutlass_library "nvidia-cutlass" cutlass_root)
   target_sources(quantern PRIVATE
+    src/attention/launch.cu
     src/gemm/launch_awq.cu
     src/gemm/launch_block_decode.cu
     src/gemm/launch_block_prefill.cu

@@ -1,7 +1,7 @@
 find_python_package(torch torch torch_root)
 
-add_library(quantern_torch MODULE block_fp8.cpp chain.cpp mla.cpp moe.cpp row_ops.cpp scaled.cpp
-  tensors.cpp weight_only.cpp)
+add_library(quantern_torch MODULE attention.cpp block_fp8.cpp build.cpp chain.cpp mla.cpp moe.cpp
+  row_ops.cpp scaled.cpp tensors.cpp weight_only.cpp)
 target_include_directories(quantern_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(quantern_torch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)
 # Python imports torch first, so its library is found by name and needs no run path.

@@ -139,6 +139,7 @@ def _mla_decode(q_nope: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return q_nope.new_empty(q_nope.shape), q_nope.new_empty(q_nope.shape[:-1], dtype=torch.float32)
 
 
+@torch.library.register_fake("quantern::attention_step")
 @torch.library.register_fake("quantern::mla_decode_out")
 @torch.library.register_fake("quantern::write_mla_cache")
 @torch.library.register_fake("quantern::moe_out")

@@ -18,7 +18,7 @@ class Overlap(enum.IntEnum):
     EARLY_WEIGHTS = _flags.EARLY_WEIGHTS
     """No kernel that may still be running writes a GEMM's or a norm's weights, or their scales.
 
-    For `mla_decode`, those are the page table, the lengths and all but the new cached tokens."""
+    For attention, those are also the page table, the lengths and all but the new cached tokens."""
     EARLY_SUCCESSOR = _flags.EARLY_SUCCESSOR
     """The next kernel on the stream is Quantern's."""
     CHAINED = EARLY_WEIGHTS | EARLY_SUCCESSOR

@@ -1,15 +1,14 @@
-#include <array>
-#include <cmath>
-#include <limits>
 #include <vector>
 
 #include "mla/backends.h"
 #include "numerics/formats.h"
+#include "numerics/running_attention.h"
 
 namespace quantern {
 namespace {
 
-using Entry = std::array<float, kEntryWidth>;
+using Attention = RunningAttention<kEntryWidth, kLatentWidth>;
+using Entry = Attention::Row;
 
 /// The rows that share each decoded entry.
 constexpr int kRowsAtOnce = 16;
@@ -34,49 +33,10 @@ Entry cached(const PagedCache& cache, DType dtype, int page, int token) {
   return values;
 }
 
-/// One row's softmax, a token at a time. Doubles keep a million terms accurate.
-class RunningAttention {
- public:
-  explicit RunningAttention(const Entry& query) : query_(query) {}
-
-  void add(const Entry& entry, float softmax_scale) {
-    double score = 0;
-#pragma omp simd reduction(+ : score)
-    for (int column = 0; column < kEntryWidth; ++column)
-      score += double{query_[column]} * entry[column];
-    score *= softmax_scale;
-    if (score > peak_) {
-      const double factor = std::exp(peak_ - score);
-      for (double& value : values_) value *= factor;
-      sum_ *= factor;
-      peak_ = score;
-    }
-    const double weight = std::exp(score - peak_);
-    sum_ += weight;
-    for (int column = 0; column < kLatentWidth; ++column) values_[column] += weight * entry[column];
-  }
-
-  void poison() { sum_ = std::numeric_limits<double>::quiet_NaN(); }
-
-  void write(const MlaProblem& problem, int row) const {
-    for (int column = 0; column < kLatentWidth; ++column) {
-      const double value = values_[column] * (sum_ == 0 ? 0 : 1 / sum_);
-      problem.out(row, column) = encode_16bit(static_cast<float>(value), problem.dtype);
-    }
-    if (problem.lse != nullptr) problem.lse[row] = static_cast<float>(peak_ + std::log(sum_));
-  }
-
- private:
-  Entry query_;
-  double peak_ = std::numeric_limits<double>::lowest();
-  double sum_ = 0;
-  std::array<double, kLatentWidth> values_{};
-};
-
 void attend_rows(const MlaProblem& problem, int sequence, int first_row) {
   const int count = std::min(problem.rows - first_row, kRowsAtOnce);
   const int origin = sequence * problem.rows + first_row;
-  std::vector<RunningAttention> rows;
+  std::vector<Attention> rows;
   rows.reserve(count);
   for (int row = 0; row < count; ++row)
     rows.emplace_back(query_of(problem, sequence, first_row + row));
@@ -85,16 +45,20 @@ void attend_rows(const MlaProblem& problem, int sequence, int first_row) {
   for (int token = 0; token < length.tokens; ++token) {
     const int page = problem.page(sequence, length, token);
     if (!problem.cache.has(page)) {
-      for (RunningAttention& row : rows) row.poison();
+      for (Attention& row : rows) row.poison();
       break;
     }
     const Entry entry = cached(problem.cache, problem.dtype, page, token);
     for (int row = 0; row < count; ++row) {
       if (token < length.tokens - problem.hidden_from(first_row + row))
-        rows[row].add(entry, problem.softmax_scale);
+        rows[row].add(entry, entry, problem.softmax_scale);
     }
   }
-  for (int row = 0; row < count; ++row) rows[row].write(problem, origin + row);
+  for (int row = 0; row < count; ++row) {
+    for (int column = 0; column < kLatentWidth; ++column)
+      problem.out(origin + row, column) = encode_16bit(rows[row].value(column), problem.dtype);
+    if (problem.lse != nullptr) problem.lse[origin + row] = rows[row].lse();
+  }
 }
 
 }  // namespace

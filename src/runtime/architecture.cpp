@@ -1,7 +1,10 @@
+#include "quantern/build.h"
 #include "runtime/checks.h"
 #include "runtime/device.h"
 
 namespace quantern {
+
+bool has_gpu_kernels() { return kBuiltWithCuda; }
 
 Status check_architecture(Device device, const DeviceFacts& facts) {
   if (facts.compute_capability == 90) return {};
