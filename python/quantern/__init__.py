@@ -1,6 +1,10 @@
 """Kernels for quantized language models."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from quantern import nn
+from quantern.attention import attention_step
 from quantern.mla import mla_decode, write_mla_cache
 from quantern.moe import fp8_moe, grouped_gemm, masked_grouped_gemm, route
 from quantern.ops import block_fp8_gemm, block_fp8_linear
@@ -23,6 +27,21 @@ from quantern.weight_only.ops import awq_linear, weight_only_linear
 from quantern.weight_only.packed import PackedWeight
 from quantern.weight_only.rounding import quantize_weight
 
+if TYPE_CHECKING:
+    from quantern.models.generation import generate as generate
+    from quantern.models.loading import from_pretrained as from_pretrained
+    from quantern.models.loading import quantize as quantize
+
+# These need transformers, so they are imported on first use, and not by `import *`.
+_OF_MODELS = {"from_pretrained": "loading", "quantize": "loading", "generate": "generation"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _OF_MODELS:
+        raise AttributeError(f"module 'quantern' has no attribute {name!r}")
+    return getattr(import_module(f"quantern.models.{_OF_MODELS[name]}"), name)
+
+
 __all__ = [
     "Awq",
     "CompressedTensors",
@@ -37,6 +56,7 @@ __all__ = [
     "PerToken",
     "Quantizer",
     "Static",
+    "attention_step",
     "awq_linear",
     "block_fp8_gemm",
     "block_fp8_linear",

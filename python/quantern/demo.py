@@ -9,6 +9,8 @@ from quantern.bench.measure import device_name, relative_error
 from quantern.bench.timing import Contender, microseconds
 from quantern.nn import Fp8BlockLinear
 
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_PROMPT = "Why is the sky blue?"
 _LAYERS = {"q, k, v": (6144, 4096), "output": (4096, 4096), "down": (4096, 12288)}
 
 

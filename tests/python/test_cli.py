@@ -84,9 +84,9 @@ def test_every_standard_case_has_a_recorded_peer():
     assert all(case.recorded_peer() for case in select_cases([], []))
 
 
-def test_demo(device, monkeypatch, capsys):
+def test_demo(device, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(demo, "_LAYERS", {"tiny": (256, 384)})
-    cli.main(["demo", "--device", device])
+    cli.main(["demo", "--device", device, "--model", str(tmp_path / "absent")])
     out = capsys.readouterr().out
     assert "256 x 384" in out
     assert ("CPU backend" in out) == (device == "cpu")

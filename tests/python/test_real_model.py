@@ -4,12 +4,16 @@ import os
 
 import pytest
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
+import quantern
+from quantern.models.generation import prefill
+from quantern.models.rounding import SCHEMES
 from quantern.nn import Fp8BlockLinear
 from reference import assert_linear
 
 MODEL = os.environ.get("QUANTERN_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+ENCODER = os.environ.get("QUANTERN_TEST_ENCODER", "sentence-transformers/all-MiniLM-L6-v2")
 TEXT = (
     "A language model spends most of its time reading weights from memory. Storing each of them in"
     " eight bits instead of sixteen halves that time, as long as the kernels can keep up. The price"
@@ -18,21 +22,21 @@ TEXT = (
 )
 
 
-@pytest.fixture
-def model_and_tokens(device):
+def text_for(name, device):
     try:
-        model = AutoModel.from_pretrained(MODEL, dtype=torch.bfloat16).to(device)
-        tokens = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids
+        tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+        AutoConfig.from_pretrained(name)
     except OSError as error:
         if os.environ.get("CI"):
             raise
-        pytest.skip(f"cannot load {MODEL}; set QUANTERN_TEST_MODEL to a local copy: {error}")
-    return model, tokens.to(device)
+        pytest.skip(f"cannot load {name}; docs/building.md says how to use a copy: {error}")
+    return tokens.to(device)
 
 
 @torch.no_grad()
-def test_every_linear_of_a_model(model_and_tokens):
-    model, tokens = model_and_tokens
+def test_every_linear_of_a_model(device):
+    tokens = text_for(MODEL, device)
+    model = AutoModel.from_pretrained(MODEL, dtype=torch.bfloat16).to(device)
     expected = model(tokens).last_hidden_state
     errors = []
 
@@ -52,3 +56,35 @@ def test_every_linear_of_a_model(model_and_tokens):
     assert len(errors) == 7 * model.config.num_hidden_layers
     assert torch.tensor(errors).mean() < 0.0019
     assert torch.cosine_similarity(hidden.float(), expected.float(), dim=-1).mean() > 0.98
+
+
+def similarity(first, second):
+    return torch.cosine_similarity(first.float(), second.float(), dim=-1).mean()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@torch.no_grad()
+def test_a_decoder_in_every_scheme(device, scheme):
+    tokens = text_for(MODEL, device)[:, :40]
+    model = quantern.from_pretrained(MODEL, scheme, device=device)
+    plain = quantern.from_pretrained(MODEL, device=device)
+    outputs = model(tokens, output_hidden_states=True)
+    expected = plain.model(tokens).last_hidden_state
+    assert similarity(outputs.hidden_states[-1], expected) > (0.85 if scheme == "w4a16" else 0.97)
+
+    _, decoder = prefill(model, tokens[:, :32], torch.ones_like(tokens[:, :32]), 40)
+    logits = torch.stack([decoder.step(token) for token in tokens[:, 32:].T], 1)
+    assert similarity(logits, outputs.logits[:, 32:]) > (0.995 if "a16" in scheme else 0.97)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@torch.no_grad()
+def test_an_encoder_in_every_scheme(device, tmp_path, scheme):
+    tokens = text_for(ENCODER, device)
+    model = AutoModel.from_pretrained(ENCODER, dtype=torch.float16).to(device)
+    expected = model(tokens).last_hidden_state
+    hidden = quantern.quantize(model, scheme)(tokens).last_hidden_state
+    assert similarity(hidden, expected) > (0.9 if scheme == "w4a16" else 0.99)
+    model.save_pretrained(tmp_path)
+    again = quantern.from_pretrained(tmp_path, device=device)
+    assert torch.equal(again(tokens).last_hidden_state, hidden)

@@ -1,10 +1,5 @@
 """Importers and exporters, against the formats' own packers and against the tests' own."""
 
-import importlib
-import sys
-import types
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import given
@@ -13,22 +8,7 @@ from hypothesis import strategies as st
 import quantern
 from quantern import Awq, CompressedTensors, Fp8Block, Fp8Channel, Gptq
 from tensors import activations, assert_same_bits, refuses, weights
-from weight_cases import assert_product, awq_tensors, random_weight, words
-
-# `make test` puts AutoAWQ and AutoGPTQ here.
-PACKERS = Path(__file__).parents[2] / "build" / "packers"
-
-
-def packer(monkeypatch, name):
-    """One module of a library whose package no longer imports under today's transformers."""
-    parts = name.split(".")
-    if not (PACKERS / parts[0]).is_dir():
-        pytest.skip(f"{parts[0]} is not installed in {PACKERS}")
-    for depth in range(1, len(parts)):
-        package = types.ModuleType(".".join(parts[:depth]))
-        package.__path__ = [str(PACKERS.joinpath(*parts[:depth]))]
-        monkeypatch.setitem(sys.modules, package.__name__, package)
-    return importlib.import_module(name)
+from weight_cases import assert_product, awq_tensors, packer, random_weight, words
 
 
 def linear_of(weight):

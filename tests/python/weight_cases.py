@@ -1,7 +1,12 @@
 """Weight-only weights as plain codes, and their contract in float64."""
 
+import importlib
+import sys
+import types
 from dataclasses import dataclass
+from pathlib import Path
 
+import pytest
 import torch
 
 import quantern
@@ -97,3 +102,19 @@ def awq_tensors(weight):
         "scales": weight.scales.T.contiguous(),
         "qzeros": words(weight.zero_points.T, 4, 1, order),
     }
+
+
+# `make test` puts AutoAWQ and AutoGPTQ here.
+PACKERS = Path(__file__).parents[2] / "build" / "packers"
+
+
+def packer(monkeypatch, name):
+    """One module of a library whose package no longer imports under today's transformers."""
+    parts = name.split(".")
+    if not (PACKERS / parts[0]).is_dir():
+        pytest.skip(f"{parts[0]} is not installed in {PACKERS}")
+    for depth in range(1, len(parts)):
+        package = types.ModuleType(".".join(parts[:depth]))
+        package.__path__ = [str(PACKERS.joinpath(*parts[:depth]))]
+        monkeypatch.setitem(sys.modules, package.__name__, package)
+    return importlib.import_module(name)

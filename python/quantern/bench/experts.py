@@ -37,7 +37,9 @@ class ExpertProblem:
     def __init__(self, case: Case, device: torch.device) -> None:
         tokens, *sizes = case.shape
         model = _MODELS.get(case.family, _QWEN3)
-        hidden, intermediate = sizes or (model.hidden, model.intermediate)
+        fields = ("hidden", "intermediate", "routed", "top_k")
+        model = model._replace(**dict(zip(fields, sizes, strict=False)))
+        hidden, intermediate = model.hidden, model.intermediate
         experts = model.routed + model.shared
         generator = torch.Generator(device).manual_seed(0)
         normal = functools.partial(

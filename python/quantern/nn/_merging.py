@@ -1,7 +1,7 @@
 """What the layers' `merge` methods share."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -30,6 +30,18 @@ def check_whole_blocks(spans: Sequence[tuple[int, int]]) -> None:
                 f"layer {index} would start inside a block of scales, expected the layers"
                 f" before it to end at a multiple of {BLOCK}"
             )
+
+
+def split_rows(layer: Any, widths: Sequence[int]) -> list[slice]:
+    if not widths or min(widths) < 1 or sum(widths) != layer.out_features:
+        raise ValueError(
+            f"widths is {list(widths)}, expected positive ones that add up to {layer.out_features}"
+        )
+    return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
+
+
+def rows_of(tensor: Tensor | None, rows: slice) -> Tensor | None:
+    return None if tensor is None else tensor[rows]
 
 
 def joined_bias(layers: Sequence[Any]) -> Tensor | None:

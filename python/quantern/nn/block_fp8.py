@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from quantern._chain import LINEAR
 from quantern._outputs import BLOCK, ceil_div
-from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias
+from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias, rows_of, split_rows
 from quantern.nn._stored import K_STEP, StoredLinear
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
@@ -89,6 +90,23 @@ class Fp8BlockLinear(StoredLinear):
         for layer, weight, scale in zip(layers, weights, scales, strict=True):
             layer.weight, layer.weight_scale_inv = weight, scale
         return merged
+
+    def split(self, widths: Sequence[int]) -> list[Fp8BlockLinear]:
+        """Undo `merge`. The parts work on views of this layer's tensors."""
+        parts = []
+        for rows in split_rows(self, widths):
+            first, end = self.n_offset + rows.start, self.n_offset + rows.stop
+            parts.append(
+                self.from_quantized(
+                    self.weight[rows],
+                    self.weight_scale_inv[first // BLOCK : ceil_div(end, BLOCK)],
+                    rows_of(self.bias, rows),
+                    power_of_two_scales=self.power_of_two_scales,
+                    n_offset=first % BLOCK,
+                    k_offset=self.k_offset,
+                )
+            )
+        return parts
 
     def shard(self, dim: int, start: int, stop: int) -> Fp8BlockLinear:
         """Copy output channels (`dim` 0) or input features (`dim` 1) `start` to `stop`.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from quantern._outputs import BLOCK, ceil_div
 from quantern.nn._experts import Experts, sizes_of
 from quantern.nn._stored import K_STEP, converted_as_bits
+from quantern.nn.block_fp8 import Fp8BlockLinear
+from quantern.nn.scaled import ScaledLinear
 from quantern.rows import quantize_block_fp8, quantize_channels
 from quantern.weight_only.packed import FP8
 
@@ -107,6 +110,53 @@ class Fp8Experts(Experts):
                 own_scales.copy_(found[1])
         return layer
 
+    @staticmethod
+    def takes(experts: Sequence[Sequence[Any]]) -> bool:
+        """Whether `from_layers` does."""
+        kinds = {_kind_of(layer) for expert in experts for layer in expert}
+        return len(kinds) == 1 and None not in kinds
+
+    @classmethod
+    def from_layers(cls, experts: Sequence[Sequence[Any]]) -> Fp8Experts:
+        """Copy each expert's gate, up and down: block-FP8 or dynamic FP8 layers of one kind."""
+        if not cls.takes(experts):
+            raise ValueError("experts has other layers, expected dynamic FP8 ones without a bias")
+
+        def scales_of(layer: Any) -> Tensor:
+            is_block = isinstance(layer, Fp8BlockLinear)
+            scales: Tensor = layer.weight_scale_inv if is_block else layer.weight_scale
+            return scales if is_block else scales.expand(layer.out_features, 1)
+
+        gate_up, gate_up_scale, down, down_scale = (
+            torch.cat([of(layer) for expert in experts for layer in expert[parts]]).unflatten(
+                0, (len(experts), -1)
+            )
+            for parts in (slice(2), slice(2, 3))
+            for of in (operator.attrgetter("weight"), scales_of)
+        )
+        rounded = getattr(experts[0][0], "power_of_two_scales", False)
+        return cls.from_quantized(
+            gate_up, gate_up_scale, down, down_scale, power_of_two_scales=rounded
+        )
+
+    def layers_of(self, expert: int) -> list[Fp8BlockLinear | ScaledLinear]:
+        """Its gate, up and down, on views of these tensors."""
+        gate_up, gate_up_scale, down, down_scale = (stack[expert] for stack in self._weights()[0])
+        pairs = [*zip(gate_up.chunk(2), gate_up_scale.chunk(2), strict=True), (down, down_scale)]
+        if self.per_channel:
+            return [ScaledLinear.from_quantized(*pair) for pair in pairs]
+        offsets = ("n_offset", "n_offset", "k_offset")
+        return [
+            Fp8BlockLinear.from_quantized(
+                weight,
+                scales,
+                None,
+                power_of_two_scales=self.power_of_two_scales,
+                **{offset: self.intermediate_offset},
+            )
+            for (weight, scales), offset in zip(pairs, offsets, strict=True)
+        ]
+
     def shard(self, start: int, stop: int) -> Fp8Experts:
         """Copy intermediate channels `start` to `stop`. The shards' outputs are to be summed."""
         if not 0 <= start < stop <= self.intermediate_size or start % K_STEP or stop % K_STEP:
@@ -164,6 +214,15 @@ class Fp8Experts(Experts):
                     )
                 state_dict[prefix + scale_name] = scale.float()
         super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _kind_of(layer: Any) -> tuple[type, bool] | None:
+    if layer.bias is not None:
+        return None
+    if isinstance(layer, Fp8BlockLinear) and not (layer.n_offset or layer.k_offset):
+        return Fp8BlockLinear, layer.power_of_two_scales
+    is_dynamic = isinstance(layer, ScaledLinear) and layer.code_dtype == FP8 and not layer.static
+    return (ScaledLinear, False) if is_dynamic else None
 
 
 def _fp8_names(per_channel: bool) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """Layers of several kernels, which they fuse and overlap without torch.compile."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,76 +8,19 @@ from torch import Tensor
 from quantern import _flags
 from quantern._chain import (
     CHAIN,
-    GEMM,
-    LINEAR,
-    ROW_OP,
-    SCALED_GEMM,
-    SCALED_LINEAR,
-    WEIGHT_ONLY,
     Chain,
-    run_step,
 )
 from quantern._outputs import (
-    block_quantizer,
     check_activation_dtype,
-    output_dtypes,
-    token_quantizer,
 )
+from quantern.nn._steps import AddStep, Linear, add_linear, call_now, feed
 from quantern.nn.block_fp8 import Fp8BlockLinear
-from quantern.nn.scaled import ScaledLinear
-from quantern.nn.weight_only import WeightOnlyLinear
-from quantern.ops import gemm_flags
-from quantern.options import Overlap
-
-Linear = Fp8BlockLinear | ScaledLinear | WeightOnlyLinear
 
 _ACTIVATIONS = {"silu": _flags.SILU_MUL, "gelu": _flags.GELU_MUL, "gelu_tanh": _flags.GELU_TANH_MUL}
 
-# Takes an op, the number of its results and its arguments, and gives the results.
-_AddStep = Callable[..., Sequence[Any]]
-
-
-def _call_now(op: Any, results: int, *arguments: Any) -> Sequence[Tensor]:
-    return run_step(op, *arguments)
-
-
-def _add_row_op(
-    add: _AddStep, prologue: tuple[Any, ...], given: tuple[Any, Any], quantizer: tuple[int, ...]
-) -> tuple[Sequence[Any], Any]:
-    """Gives the values or the quantizer's results, and any sum."""
-    *tensors, prologue_flags = prologue
-    *grid, flags = quantizer
-    count, has_sum = len(output_dtypes(flags)) or 1, tensors[1] is not None
-    results = add(ROW_OP, count + has_sum, *tensors, None, *given, *grid, flags + prologue_flags)
-    return results[:count], results[count] if has_sum else None
-
-
-def _feed(
-    add: _AddStep, prologue: tuple[Any, ...], linear: Linear, dtype: torch.dtype
-) -> tuple[Any, Any]:
-    """Adds a prologue, any quantizer of `linear`, and its GEMM. Gives the output, and any sum.
-
-    `prologue` is x, the residual, the weight, eps and its flags.
-    """
-    if isinstance(linear, WeightOnlyLinear):
-        (values,), summed = _add_row_op(add, prologue, (None, None), (0, 0, 0, 0))
-        return _add_layer(add, linear, values, summed, dtype)
-    output = gemm_flags(Overlap.NONE) + _flags.OUTPUT_DTYPES[dtype]
-    if isinstance(linear, ScaledLinear):
-        scale, zero_point, *weights = linear.operands()
-        options = token_quantizer(linear.code_dtype, linear.static, linear.zero_points)
-        (codes, *found), summed = _add_row_op(add, prologue, (scale, zero_point), options)
-        scales = (*found, None)[:2] if found else (scale, zero_point)
-        return add(SCALED_GEMM, 1, codes, *scales, *weights, output)[0], summed
-    options = block_quantizer(linear.k_offset, linear.power_of_two_scales)
-    quantized, summed = _add_row_op(add, prologue, (None, None), options)
-    return add(GEMM, 1, *quantized, *linear.operands(), output)[0], summed
-
 
 class _Fused(torch.nn.Module):
-    def add_steps(
-        self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
-    ) -> tuple[Any, Any]:
+    def add_steps(self, add: AddStep, x: Any, residual: Any, dtype: torch.dtype) -> tuple[Any, Any]:
         """Gives the output, and the residual after any norm has added to it."""
         raise NotImplementedError
 
@@ -86,7 +28,7 @@ class _Fused(torch.nn.Module):
         """With `residual`, each norm takes its input plus that; the last sum is returned too."""
         check_activation_dtype("x has dtype", x.dtype)
         chain = None if torch.compiler.is_compiling() else Chain()  # The pass makes longer ones.
-        out, summed = self.add_steps(chain.add if chain else _call_now, x, residual, x.dtype)
+        out, summed = self.add_steps(chain.add if chain else call_now, x, residual, x.dtype)
         if residual is not None and summed is residual:
             raise ValueError("residual is given, expected a NormLinear among the layers to add it")
         if chain:
@@ -97,15 +39,11 @@ class _Fused(torch.nn.Module):
 
 
 def _add_layer(
-    add: _AddStep, layer: Any, x: Any, residual: Any, dtype: torch.dtype
+    add: AddStep, layer: Any, x: Any, residual: Any, dtype: torch.dtype
 ) -> tuple[Any, Any]:
     if isinstance(layer, _Fused):
         return layer.add_steps(add, x, residual, dtype)
-    if isinstance(layer, WeightOnlyLinear | ScaledLinear):
-        op = SCALED_LINEAR if isinstance(layer, ScaledLinear) else WEIGHT_ONLY
-        return add(op, 1, x, *layer.operands(), gemm_flags(Overlap.NONE))[0], residual
-    flags = gemm_flags(Overlap.NONE, layer.power_of_two_scales)
-    return add(LINEAR, 1, x, *layer.operands(), flags)[0], residual
+    return add_linear(add, layer, x), residual
 
 
 class NormLinear(_Fused):
@@ -135,11 +73,9 @@ class NormLinear(_Fused):
         self.eps = eps
         self.unit_offset = unit_offset
 
-    def add_steps(
-        self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
-    ) -> tuple[Any, Any]:
+    def add_steps(self, add: AddStep, x: Any, residual: Any, dtype: torch.dtype) -> tuple[Any, Any]:
         flags = _flags.RMS_NORM + (_flags.UNIT_OFFSET if self.unit_offset else 0)
-        return _feed(add, (x, residual, self.weight, self.eps, flags), self.linear, dtype)
+        return feed(add, (x, residual, self.weight, self.eps, flags), self.linear, dtype)
 
 
 class GatedMlp(_Fused):
@@ -164,12 +100,10 @@ class GatedMlp(_Fused):
         self.down = down
         self.activation = activation
 
-    def add_steps(
-        self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
-    ) -> tuple[Any, Any]:
+    def add_steps(self, add: AddStep, x: Any, residual: Any, dtype: torch.dtype) -> tuple[Any, Any]:
         both, residual = _add_layer(add, self.gate_up, x, residual, dtype)
         flags = _ACTIVATIONS[self.activation]
-        return _feed(add, (both, None, None, None, flags), self.down, dtype)[0], residual
+        return feed(add, (both, None, None, None, flags), self.down, dtype)[0], residual
 
 
 class FusedSequence(_Fused):
@@ -182,9 +116,7 @@ class FusedSequence(_Fused):
             raise ValueError(f"layers is {names}, expected one or more of Quantern's")
         self.layers = torch.nn.ModuleList(layers)
 
-    def add_steps(
-        self, add: _AddStep, x: Any, residual: Any, dtype: torch.dtype
-    ) -> tuple[Any, Any]:
+    def add_steps(self, add: AddStep, x: Any, residual: Any, dtype: torch.dtype) -> tuple[Any, Any]:
         for layer in self.layers:
             x, residual = _add_layer(add, layer, x, residual, dtype)
         return x, residual

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantern._chain import SCALED_LINEAR
-from quantern.nn._merging import check_alike, joined_bias
+from quantern.nn._merging import check_alike, joined_bias, rows_of, split_rows
 from quantern.nn._stored import StoredLinear
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
@@ -124,6 +125,22 @@ class ScaledLinear(StoredLinear):
         for layer, weight in zip(layers, weights, strict=True):
             layer.weight = weight
         return merged
+
+    def split(self, widths: Sequence[int]) -> list[ScaledLinear]:
+        """Undo `merge`. The parts work on views of this layer's weight."""
+        return [
+            self.from_quantized(
+                self.weight[rows],
+                self.weight_scale.expand(self.out_features, 1)[rows].clone(),
+                rows_of(self.bias, rows),
+                zero_points=self.zero_points,
+                **{name: getattr(self, name).clone() for name in self._given_names()},
+            )
+            for rows in split_rows(self, widths)
+        ]
+
+    def _given_names(self) -> tuple[str, ...]:
+        return _OPERANDS[: self.static * (1 + self.zero_points)]
 
     def operands(self) -> list[Any]:
         """The op's arguments between `x` and its flags."""

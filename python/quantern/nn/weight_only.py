@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from quantern._chain import WEIGHT_ONLY
 from quantern._outputs import ACTIVATION_DTYPES, check_activation_dtype
-from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias
+from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias, rows_of, split_rows
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
 from quantern.weight_only.checks import FLOATS, check_tensor
 from quantern.weight_only.layouts import Fp8Block, Layout
-from quantern.weight_only.packed import PackedWeight, joined, unloaded
+from quantern.weight_only.packed import PackedWeight, joined, parted, unloaded
 
 
 def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
@@ -85,6 +85,14 @@ class WeightOnlyLinear(torch.nn.Module):
                 raise ValueError(f"layer {index} has another g_idx than layer 0, expected the same")
         weight = joined([layer.packed_weight for layer in layers])
         return cls._holding(first.layout, weight, joined_bias(layers))
+
+    def split(self, widths: Sequence[int]) -> list[WeightOnlyLinear]:
+        """Undo `merge`. The parts have a copy of the weight."""
+        spans = split_rows(self, widths)
+        return [
+            self._holding(self.layout, weight, rows_of(self.bias, rows))
+            for rows, weight in zip(spans, parted(self.packed_weight, spans), strict=True)
+        ]
 
     @classmethod
     def _holding(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantern.nn._experts import Experts, sizes_of
+from quantern.nn.weight_only import WeightOnlyLinear
 from quantern.weight_only.layouts import Layout
 from quantern.weight_only.packed import Format, PackedWeight, unloaded
 
@@ -75,6 +76,40 @@ class WeightOnlyExperts(Experts):
             )
             layer._fill(name, map(layout.quantize, parts), "", down.device)
         return layer
+
+    @staticmethod
+    def takes(experts: Sequence[Sequence[Any]]) -> bool:
+        """Whether `from_layers` does."""
+        layers = [layer for expert in experts for layer in expert]
+        if not all(isinstance(layer, WeightOnlyLinear) for layer in layers):
+            return False
+        kinds = {(layer.layout, layer.packed_weight.format[3]) for layer in layers}
+        is_plain = all(layer.order is None and layer.bias is None for layer in layers)
+        return len(kinds) == 1 and is_plain and layers[0].packed_weight.code == "int4"
+
+    @classmethod
+    def from_layers(cls, experts: Sequence[Sequence[Any]]) -> WeightOnlyExperts:
+        """Copy each expert's gate, up and down: 4-bit layers of one layout."""
+        if not cls.takes(experts):
+            raise ValueError(
+                "experts has other layers, expected 4-bit ones without bias or act-order"
+            )
+        down = experts[0][2]
+        layer = cls(len(experts), down.out_features, down.in_features, down.layout, device="meta")
+        for name, parts in zip(_PARTS, (slice(2), slice(2, 3)), strict=True):
+            weights = (linear.packed_weight for expert in experts for linear in expert[parts])
+            layer._fill(name, weights, "", down.packed.device)
+        return layer
+
+    def layers_of(self, expert: int) -> list[WeightOnlyLinear]:
+        """Its gate, up and down, on views of these weights."""
+        return [
+            WeightOnlyLinear._holding(
+                self.layout, PackedWeight(data, None, self._formats[name]), None
+            )
+            for name in _PARTS
+            for data in getattr(self, name)[expert]
+        ]
 
     def _weights(self) -> tuple[tuple[Any, ...], list[int]]:
         buffers = self._buffers  # Module.__getattr__ would add a microsecond each.

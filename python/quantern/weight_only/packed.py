@@ -100,11 +100,17 @@ class PackedWeight:
     def scale_dtype(self) -> torch.dtype:
         return _SCALE_DTYPES[self.format[3] // 4 % 4]
 
+    @property
+    def _code_dtype(self) -> torch.dtype:
+        return FP8 if self.code == "fp8" else torch.uint8
+
     def unpack(self) -> Unpacked:
         """Every bit that was packed."""
+        return self._unpack_into(self.data.new_empty(self.shape, dtype=self._code_dtype))
+
+    def _unpack_into(self, codes: Tensor) -> Unpacked:
         channels, width = self.shape
         groups = (channels, group_count(self.group_size, width))
-        codes = self.data.new_empty(self.shape, dtype=FP8 if self.code == "fp8" else torch.uint8)
         scales = self.data.new_empty(groups, dtype=self.scale_dtype)
         zero_points = self.data.new_empty(groups) if self.format[3] & _ZERO_POINTS else None
         ops.unpack_weight(codes, scales, zero_points, self.data, self.order, *self.format)
@@ -137,15 +143,30 @@ def _from_unpacked(
 
 def joined(weights: Sequence[PackedWeight]) -> PackedWeight:
     """Along their channels. They have the same codes, width, groups and order."""
-    first, parts = weights[0], [weight.unpack() for weight in weights]
+    first, channels = weights[0], [weight.shape[0] for weight in weights]
+    codes = first.data.new_empty((sum(channels), first.shape[1]), dtype=first._code_dtype)
+    parts = [w._unpack_into(rows) for w, rows in zip(weights, codes.split(channels), strict=True)]
     zero_points = None
     if any(part.zero_points is not None for part in parts):
         zero_points = torch.cat([part.all_zero_points(first.bits) for part in parts])
-    codes, scales = (
-        torch.cat([part.codes for part in parts]),
-        torch.cat([part.scales for part in parts]),
-    )
+    scales = torch.cat([part.scales for part in parts])
     return _from_unpacked(codes, scales, zero_points, parts[0].g_idx, first.bits, first.group_size)
+
+
+def parted(weight: PackedWeight, spans: Sequence[slice]) -> list[PackedWeight]:
+    """Copies of runs of its channels."""
+    codes, scales, zero_points, g_idx = weight.unpack()
+    return [
+        _from_unpacked(
+            codes[rows],
+            scales[rows],
+            None if zero_points is None else zero_points[rows],
+            g_idx,
+            weight.bits,
+            weight.group_size,
+        )
+        for rows in spans
+    ]
 
 
 def _largest(tensor: Tensor) -> int:
