@@ -25,6 +25,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 import quantern
 from quantern.models.building import plain_linear
 from quantern.models.experts import unstacked
+from quantern.models.generation import compile_settings
 from quantern.models.timing import Stopwatch
 
 CONTEXT, NEW_TOKENS, REPEATS = 512, 128, 3
@@ -58,14 +59,16 @@ FORMATS = {
         lambda linear: quantern.nn.WeightOnlyLinear.from_linear(linear, quantern.Awq()),
     ),
 }
-# The model, its format, and whether it decodes through `quantern.generate`.
+# The model, its format, and its loop: fast decoding, or transformers' own, eager or compiled.
 RUNS = {
-    "8b-fp8": ("qwen3-8b", "fp8", True),
-    "8b-awq": ("qwen3-8b", "awq", True),
-    "30b-fp8": ("qwen3-30b-a3b", "fp8", True),
-    "8b-fp8-plain": ("qwen3-8b", "fp8", False),
-    "8b-bf16-plain": ("qwen3-8b", None, False),
+    "8b-fp8": ("qwen3-8b", "fp8", "fast"),
+    "8b-awq": ("qwen3-8b", "awq", "fast"),
+    "30b-fp8": ("qwen3-30b-a3b", "fp8", "fast"),
+    "8b-fp8-eager": ("qwen3-8b", "fp8", "eager"),
+    "8b-fp8-pass": ("qwen3-8b", "fp8", "pass"),
+    "8b-bf16-inductor": ("qwen3-8b", None, "inductor"),
 }
+_LOOP_OPTIONS = {"pass": compile_settings(), "inductor": {"cache_implementation": "static"}}
 
 
 def random_model(config: Any) -> Any:
@@ -107,17 +110,15 @@ def write_checkpoint(name: str, format_: str, folder: Path) -> None:
 
 
 def load(run: str, root: Path) -> Any:
-    name, format_, is_fused = RUNS[run]
+    name, format_, loop = RUNS[run]
     if format_ is None:
-        model = random_model(MODELS[name]())
-        model.generation_config.cache_implementation = "static"  # Which turns compiling on.
-        return model
+        return random_model(MODELS[name]())
     folder = root / f"{name}-{format_}"
     if not (folder / "config.json").exists():
         write_checkpoint(name, format_, folder)
     torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    model = quantern.from_pretrained(folder, compile=not is_fused)
+    model = quantern.from_pretrained(folder, fast_decoding=loop == "fast")
     torch.cuda.synchronize()
     size = sum(path.stat().st_size for path in folder.iterdir())
     print(
@@ -131,7 +132,7 @@ def generate(run: str, model: Any, batch: int, tokens: int = NEW_TOKENS) -> Stop
     ids = torch.randint(model.config.vocab_size, (batch, CONTEXT), device="cuda")
     watch = Stopwatch()
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": tokens, "streamer": watch}
-    quantern.generate(model, ids, **options) if RUNS[run][2] else model.generate(ids, **options)
+    model.generate(ids, **options, **_LOOP_OPTIONS.get(RUNS[run][2], {}))
     return watch
 
 
@@ -166,7 +167,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for run in arguments.runs:
         model = load(run, arguments.folder)
-        for batch in (1, 16) if RUNS[run][2] else (1,):
+        for batch in (1, 16) if RUNS[run][2] == "fast" else (1,):
             generate(run, model, batch)
             report(run, model, batch)
         profile(run, model)

@@ -28,18 +28,15 @@ from quantern.weight_only.packed import PackedWeight
 from quantern.weight_only.rounding import quantize_weight
 
 if TYPE_CHECKING:
-    from quantern.models.generation import generate as generate
     from quantern.models.loading import from_pretrained as from_pretrained
     from quantern.models.loading import quantize as quantize
 
-# These need transformers, so they are imported on first use, and not by `import *`.
-_OF_MODELS = {"from_pretrained": "loading", "quantize": "loading", "generate": "generation"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _OF_MODELS:
+    """These need transformers, so they are imported on first use, and not by `import *`."""
+    if name not in ("from_pretrained", "quantize"):
         raise AttributeError(f"module 'quantern' has no attribute {name!r}")
-    return getattr(import_module(f"quantern.models.{_OF_MODELS[name]}"), name)
+    return getattr(import_module("quantern.models.loading"), name)
 
 
 __all__ = [

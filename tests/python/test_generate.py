@@ -1,3 +1,5 @@
+import copy
+import functools
 import threading
 
 import pytest
@@ -10,6 +12,9 @@ from quantern.models import generation
 from quantern.models.rounding import SCHEMES
 from schemas import Recorder
 from tensors import assert_same_bits
+
+fast = functools.partial(quantern.quantize, fast_decoding=True)
+plain_generate = transformers.GenerationMixin.generate
 
 
 class Forced(transformers.LogitsProcessor):
@@ -44,9 +49,9 @@ def prompts(device):
 def assert_like_transformers(model, bound, inputs, steps=12):
     script = torch.randint(3, 90, (len(inputs["input_ids"]), steps))
     ours, theirs = Forced(script), Forced(script)
-    out = quantern.generate(model, **inputs, max_new_tokens=steps, logits_processor=[ours])
+    out = model.generate(**inputs, max_new_tokens=steps, logits_processor=[ours])
     assert torch.equal(
-        out, model.generate(**inputs, max_new_tokens=steps, logits_processor=[theirs])
+        out, plain_generate(model, **inputs, max_new_tokens=steps, logits_processor=[theirs])
     )
     assert_close_logits(torch.stack(ours.logits[1:]), torch.stack(theirs.logits[1:]), bound)
 
@@ -60,7 +65,7 @@ def assert_like_transformers(model, bound, inputs, steps=12):
     ],
 )
 def test_the_fused_decoder_computes_what_the_model_does(device, monkeypatch, name, scheme):
-    model = quantern.quantize(tiny(name).to(device), scheme)
+    model = fast(tiny(name).to(device), scheme)
     assert generation.decoding_path(model).startswith("fused decoder")
     monkeypatch.setattr(generation, "_capacity", lambda length, limit: min(length + 4, limit))
     # A last bit of the input may change an 8-bit code.
@@ -68,10 +73,10 @@ def test_the_fused_decoder_computes_what_the_model_does(device, monkeypatch, nam
 
 
 @pytest.mark.parametrize("skip", [["k_proj", "layers.0.mlp.up_proj", "down_proj"], None])
-def test_unmerged_and_unquantized_projections(device, skip):
-    model = tiny("Llama").to(device)
-    if skip:
-        quantern.quantize(model, "w4a16", skip=skip)
+def test_unmerged_and_unquantized_projections(device, tmp_path, skip):
+    tiny("Llama").save_pretrained(tmp_path)
+    options = {"skip": skip, "device": device, "fast_decoding": True}
+    model = quantern.from_pretrained(tmp_path, skip and "w4a16", **options)
     assert generation.decoding_path(model).startswith("fused decoder")
     assert_like_transformers(model, 0.004, prompts(device))
 
@@ -79,12 +84,27 @@ def test_unmerged_and_unquantized_projections(device, skip):
 @pytest.mark.parametrize("rope_type", ["linear", "yarn"])
 def test_scaled_rotations(device, rope_type):
     rope = {"rope_type": rope_type, "rope_theta": 100.0, "factor": 4.0}
-    model = quantern.quantize(tiny("Qwen3", rope_parameters=rope).to(device), "w8a16")
+    model = fast(tiny("Qwen3", rope_parameters=rope).to(device), "w8a16")
     assert_like_transformers(model, 0.004, prompts(device))
 
 
+def test_only_fast_decoding_takes_the_fused_decoder():
+    def takes_it(model, **options):
+        with Recorder() as recorder:
+            model.generate(**prompts("cpu"), max_new_tokens=2, **options)
+        return any(op._opname == "attention_step" for op, _ in recorder.calls)
+
+    assert not takes_it(quantern.quantize(tiny("Qwen3"), "int8"))
+    model = copy.deepcopy(fast(tiny("Qwen3"), "int8"))
+    assert takes_it(model)
+    assert takes_it(model, generation_config=transformers.GenerationConfig(do_sample=True))
+    assert not takes_it(model, cache_implementation="dynamic")
+    model.generation_config.num_beams = 2
+    assert not takes_it(model, generation_config=transformers.GenerationConfig(do_sample=True))
+
+
 def test_a_step_has_no_work_of_torch_between_its_layers():
-    model = quantern.quantize(tiny("Qwen3"), "fp8-block")
+    model = fast(tiny("Qwen3"), "fp8-block")
     with torch.no_grad():
         _, decoder = generation.prefill(model, *prompts("cpu").values(), 16)
         with Recorder() as recorder:
@@ -99,7 +119,7 @@ def test_a_step_has_no_work_of_torch_between_its_layers():
 @pytest.mark.parametrize("scheme", ["fp8-block", "fp8-dynamic", "w4a16"])
 @torch.no_grad()
 def test_overlapping_in_a_graph_changes_no_bit(name, scheme):
-    model = quantern.quantize(tiny(name, hidden_size=2048, initializer_range=0.02).cuda(), scheme)
+    model = fast(tiny(name, hidden_size=2048, initializer_range=0.02).cuda(), scheme)
     plain, chained = (generation.prefill(model, *prompts("cuda").values(), 200)[1] for _ in "ab")
     script = torch.randint(3, 90, (150, 3), device="cuda")
     step = generation.captured(chained, script[0])
@@ -108,12 +128,12 @@ def test_overlapping_in_a_graph_changes_no_bit(name, scheme):
 
 
 def test_stopping_padding_and_streaming(device):
-    model = quantern.quantize(tiny("Qwen3").to(device), "w8a16")
+    model = fast(tiny("Qwen3").to(device), "w8a16")
     script = torch.tensor([[7, 2, 7, 7, 7, 7], [7, 8, 9, 2, 7, 7], [2, 7, 7, 7, 7, 7]])
     for steps, padding in ((6, 0), (3, 0), (1, 0), (6, -1)):
         listener, inputs = Listener(), prompts(device)
         options = {"max_new_tokens": steps, "pad_token_id": padding, "streamer": listener}
-        out = quantern.generate(model, **inputs, logits_processor=[Forced(script)], **options)
+        out = model.generate(**inputs, logits_processor=[Forced(script)], **options)
         expected = [[7, 2, padding, padding], [7, 8, 9, 2], [2, padding, padding, padding]]
         assert out[:, 9:].tolist() == [row[:steps] for row in expected]
         assert torch.equal(torch.cat(listener.heard, 1), out.cpu())
@@ -121,22 +141,23 @@ def test_stopping_padding_and_streaming(device):
 
 
 def test_sampling_follows_the_seed_and_the_options(device):
-    model = quantern.quantize(tiny("Qwen3").to(device), "w8a16")
+    model = fast(tiny("Qwen3").to(device), "w8a16")
 
     def sample(seed, **options):
         torch.manual_seed(seed)
-        return quantern.generate(model, **prompts(device), max_new_tokens=8, **options).tolist()
+        return model.generate(**prompts(device), max_new_tokens=8, **options).tolist()
 
     assert sample(1, do_sample=True) == sample(1, do_sample=True) != sample(2, do_sample=True)
     assert sample(1, do_sample=True, top_k=1) == sample(2)
 
 
 def test_threads_get_what_they_would_alone(device):
-    model = quantern.quantize(tiny("Qwen3").to(device), "fp8-block")
+    model = fast(tiny("Qwen3").to(device), "fp8-block")
     inputs, results = [torch.randint(3, 90, (1, 5 + n), device=device) for n in range(4)], {}
 
     def run(ids):
-        return [quantern.generate(model, ids, max_new_tokens=10).tolist() for _ in range(3)]
+        options = {"max_new_tokens": 10, "do_sample": True, "top_k": 1}
+        return [model.generate(ids, **options).tolist() for _ in range(3)]
 
     expected = dict(enumerate(map(run, inputs)))
     threads = [
@@ -151,38 +172,38 @@ def test_threads_get_what_they_would_alone(device):
 
 @pytest.mark.gpu
 def test_repeated_calls_keep_no_memory():
-    model, seen = quantern.quantize(tiny("Qwen3").cuda(), "fp8-block"), []
+    model, seen = fast(tiny("Qwen3").cuda(), "fp8-block"), []
     for _ in range(40):
-        quantern.generate(model, **prompts("cuda"), max_new_tokens=3)
+        model.generate(**prompts("cuda"), max_new_tokens=3)
         seen.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
     assert seen[-1] == seen[4]
 
 
 def test_what_the_fused_decoder_would_miss_goes_to_transformers():
     model, inputs = (
-        quantern.quantize(tiny("Qwen3"), "w8a16"),
+        fast(tiny("Qwen3"), "w8a16"),
         prompts("cpu") | {"max_new_tokens": 4},
     )
-    beams = quantern.generate(model, **inputs, num_beams=2)
-    assert torch.equal(beams, model.generate(**inputs, num_beams=2))
-    outputs = quantern.generate(model, **inputs, return_dict_in_generate=True, output_logits=True)
+    beams = model.generate(**inputs, num_beams=2)
+    assert torch.equal(beams, plain_generate(model, **inputs, num_beams=2))
+    outputs = model.generate(**inputs, return_dict_in_generate=True, output_logits=True)
     assert len(outputs.logits) == 4
     model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: -9 * out)
     assert "model.layers.1.mlp has a transform, a hook" in generation.decoding_path(model)
-    assert torch.equal(quantern.generate(model, **inputs), model.generate(**inputs))
+    assert torch.equal(model.generate(**inputs), plain_generate(model, **inputs))
     for name, changes, reason in [
         ("Mistral", {"sliding_window": 4}, "sliding window"),
         ("Qwen3", {"head_dim": 32}, "heads are 32 wide"),
         ("Qwen3", {"hidden_act": "relu"}, "layer 0"),
         ("Qwen3Moe", {}, "looped experts"),
     ]:
-        assert reason in generation.decoding_path(quantern.quantize(tiny(name, **changes), "int8"))
+        assert reason in generation.decoding_path(fast(tiny(name, **changes), "int8"))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["Qwen3VL", "DeepseekV2", "DeepseekV3"])
 def test_other_architectures_decode_through_the_pass(name):
-    model = quantern.quantize(tiny(name).cuda(), "fp8-block")
+    model = fast(tiny(name).cuda(), "fp8-block")
     assert generation.decoding_path(model).startswith("compiled with the pass")
     assert_like_transformers(model, 0.08, inputs_of(model, "cuda"))
     assert hasattr(model, "_compiled_call")
@@ -192,8 +213,7 @@ def test_other_architectures_decode_through_the_pass(name):
 def test_the_pass_sees_through_merged_projections(device, name):
     from quantern.compiler import explain
 
-    model = quantern.quantize(tiny(name).to(device), "fp8-block", compile=True)
-    assert model.generation_config.compile_config.backend == "quantern"
+    model = fast(tiny(name).to(device), "fp8-block")
     report = explain(model, inputs_of(model, device)["input_ids"], use_cache=False)
     # From the first attention's output projection to the second's q, k and v.
     assert any("linear, row op, GEMM, row op, GEMM, row op, GEMM" in run for run in report.chained)

@@ -45,8 +45,8 @@ def failure(capsys, *arguments):
 def test_generate_prints_only_the_text(device, folder, capsys, options, ids):
     options = [*options, "--scheme", "w8a16", "--max-tokens", 9, "--device", device]
     printed = run(capsys, "generate", folder, "--prompt", "w7 w8", *options)
-    model = quantern.from_pretrained(folder, "w8a16", device=device)
-    expected = quantern.generate(model, torch.tensor([ids], device=device), max_new_tokens=9)
+    model = quantern.from_pretrained(folder, "w8a16", device=device, fast_decoding=True)
+    expected = model.generate(torch.tensor([ids], device=device), max_new_tokens=9)
     assert printed.out.split() == [WORDS[token] for token in expected[0, len(ids) :]]
     assert "8 WeightOnlyLinear" in printed.err
     assert re.search(r"9 tokens, the first after .* tokens/s", printed.err)

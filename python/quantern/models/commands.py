@@ -13,7 +13,7 @@ from rich.progress import track
 from transformers import AutoTokenizer, TextStreamer
 
 from quantern.models.experts import LoopedExperts
-from quantern.models.generation import decoding_path, generate
+from quantern.models.generation import decoding_path
 from quantern.models.loading import from_pretrained
 from quantern.models.quality import measure_quality
 from quantern.models.schemes import QuantizedLinear
@@ -50,7 +50,11 @@ def _tokenizer(arguments: argparse.Namespace) -> Any:
 def _load(name: str, scheme: str | None, arguments: argparse.Namespace) -> Any:
     start = time.perf_counter()
     model = from_pretrained(
-        name, scheme, device=arguments.device, trust_remote_code=arguments.trust_remote_code
+        name,
+        scheme,
+        device=arguments.device,
+        fast_decoding=True,
+        trust_remote_code=arguments.trust_remote_code,
     )
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ValueError(f"{name} is a {type(model).__name__}, expected a causal language model")
@@ -79,8 +83,7 @@ def run_generate(arguments: argparse.Namespace) -> None:
         torch.manual_seed(arguments.seed)
     _note(f"Decoding: {decoding_path(model)}.")
     watch = Stopwatch(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    generate(
-        model,
+    model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=arguments.max_tokens,

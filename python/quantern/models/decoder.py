@@ -108,7 +108,7 @@ class Decoder:
         """`cache` has each layer's keys and values [B, G, L, D]. `mask` [B, L] is 0 at padding."""
         self._base, self._head = model.model, model.lm_head
         self.lengths = mask.sum(1)
-        self.capacity = capacity
+        self._reach(capacity)
         # The real tokens come first, in their order.
         order = mask.logical_not().argsort(dim=1, stable=True)[:, None, :, None]
         self._cache = [
@@ -122,8 +122,14 @@ class Decoder:
         larger[:, :, :length] = cached
         return larger
 
-    def grow(self, capacity: int) -> None:
+    def _reach(self, capacity: int) -> None:
         self.capacity = capacity
+        positions = torch.arange(capacity, device=self.lengths.device)[None]
+        angles = self._base.rotary_emb(self._base.norm.weight, positions)
+        self._rotations = torch.cat(angles)  # [2, L, D]: cos and sin.
+
+    def grow(self, capacity: int) -> None:
+        self._reach(capacity)
         for pair in self._cache:
             pair[:] = map(self._with_room, pair)
 
@@ -137,7 +143,7 @@ class Decoder:
             return run_step(op, *arguments[:-1], arguments[-1] | _flags.of_overlap(overlap))
 
         x = residual = self._base.embed_tokens(tokens)
-        cos, sin = (part[:, 0] for part in self._base.rotary_emb(x, self.lengths[:, None]))
+        cos, sin = self._rotations[:, self.lengths]
         for index, (layer, cache) in enumerate(zip(self._base.layers, self._cache, strict=True)):
             # The first and the last kernels have torch's for neighbours.
             norm = _norm_of(x, residual if index else None, layer.input_layernorm)

@@ -1,6 +1,5 @@
-"""`generate`: transformers' own, with the fastest loop that the model and options allow."""
+"""Fast decoding: transformers' `generate`, with the fastest loop that the model allows."""
 
-import copy
 import functools
 import threading
 from collections.abc import Callable
@@ -8,21 +7,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, CompileConfig
 from transformers.generation.configuration_utils import GenerationMode
 
 from quantern.models.decoder import Decoder, obstacle
-from quantern.models.loading import compile_settings
 from quantern.options import Overlap
 
 # What the fused loop takes, besides the fields of a generation config.
 _ARGUMENTS = {"input_ids", "attention_mask", "streamer", "logits_processor", "stopping_criteria"}
-# A process can capture one graph at a time.
+# With any of these, the caller has chosen a loop or a cache.
+_LOOP_CHOICES = {
+    "assistant_model",
+    "cache",
+    "cache_implementation",
+    "custom_generate",
+    "past_key_values",
+}
+# A process captures one graph at a time, and torch's random numbers belong to that meanwhile.
 _capturing = threading.Lock()
 
 
 def decoding_path(model: Any) -> str:
-    """In words, how `generate` samples from this model."""
+    """In words, how fast decoding samples from this model."""
     if (reason := obstacle(model)) is None:
         return "fused decoder, in a CUDA graph" if model.device.type == "cuda" else "fused decoder"
     path = "compiled with the pass, in a CUDA graph" if _compiles(model) else "eager"
@@ -35,20 +41,29 @@ def _compiles(model: Any) -> bool:
     return model.device.type == "cuda" and fits
 
 
-def generate(model: Any, inputs: Tensor | None = None, **options: Any) -> Any:
-    """`model.generate(inputs, **options)`, with greedy decoding and sampling in a CUDA graph."""
-    config = copy.deepcopy(options.get("generation_config") or model.generation_config)
-    further = config.update(**{k: v for k, v in options.items() if k != "generation_config"})
+def compile_settings() -> dict[str, Any]:
+    """Those under which transformers' own loop decodes through the pass, in a CUDA graph."""
+    return {"cache_implementation": "static", "compile_config": CompileConfig(backend="quantern")}
+
+
+class FastDecoding:
+    def generate(self: Any, inputs: Tensor | None = None, *more: Any, **options: Any) -> Any:
+        """As transformers', with greedy decoding and sampling in a CUDA graph."""
+        if not more and _LOOP_CHOICES.isdisjoint(options):
+            options = _loop_options(self, options) | options
+        return super().generate(inputs, *more, **options)  # type: ignore[misc]
+
+
+def _loop_options(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    config, further = model._prepare_generation_config(**{"generation_config": None} | options)
+    given = {name for name, value in further.items() if value is not None and value is not False}
     samples = config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
-    is_plain = samples and config.use_cache is not False and "cache_implementation" not in options
+    if not samples or not config.use_cache:
+        return {}
     wants_more = config.return_dict_in_generate or config.prefill_chunk_size or config.stop_strings
-    if is_plain and not wants_more and further.keys() <= _ARGUMENTS and obstacle(model) is None:
-        loop = functools.partial(_decode, options.get("streamer"))
-        return model.generate(inputs, custom_generate=loop, **options)
-    has_cache = any(isinstance(value, Cache) for value in further.values())
-    if is_plain and not has_cache and "assistant_model" not in further and _compiles(model):
-        options = compile_settings() | options
-    return model.generate(inputs, **options)
+    if not wants_more and given <= _ARGUMENTS and obstacle(model) is None:
+        return {"custom_generate": functools.partial(_decode, options.get("streamer"))}
+    return compile_settings() if _compiles(model) else {}
 
 
 def prefill(model: Any, input_ids: Tensor, mask: Tensor, capacity: int) -> tuple[Tensor, Decoder]:
@@ -124,7 +139,8 @@ def _decode(
     while True:
         scores = logits_processor(input_ids, logits.to(torch.float32, copy=True))
         if generation_config.do_sample:
-            tokens = scores.softmax(-1).multinomial(1)[:, 0]
+            with _capturing:
+                tokens = scores.softmax(-1).multinomial(1)[:, 0]
         else:
             tokens = scores.argmax(-1)
         fed = tokens  # A finished sequence's logits do not count, and its padding may be no token.

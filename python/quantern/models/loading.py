@@ -6,23 +6,20 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, CompileConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from quantern._outputs import ACTIVATION_DTYPES
 from quantern.models.building import naming, plain_linear, replace_modules
 from quantern.models.experts import linear_shapes, unstacked
+from quantern.models.generation import FastDecoding
 from quantern.models.names import join
 from quantern.models.quantizer import Quantizer, Request
 from quantern.models.reading import shape_error
 from quantern.models.recipe import Config, read_recipe
 from quantern.models.rounding import check_scheme, plan_rounding
+from quantern.models.subclassing import mix_in
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
-
-
-def compile_settings() -> dict[str, Any]:
-    """Those under which `generate` decodes through the pass, in a CUDA graph."""
-    return {"cache_implementation": "static", "compile_config": CompileConfig(backend="quantern")}
 
 
 def take_quantization_config(config: Any) -> Config | None:
@@ -51,7 +48,7 @@ def from_pretrained(
     skip: Sequence[str] = (),
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
-    compile: bool = False,
+    fast_decoding: bool = False,
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
@@ -61,7 +58,7 @@ def from_pretrained(
         scheme, skip: As for `quantize`, to round an unquantized checkpoint while it loads.
         device: By default the GPU, if there is one.
         dtype: Of the activations; by default the checkpoint's, or bfloat16 in place of float32.
-        compile: Have `model.generate` decode through the pass, in a CUDA graph.
+        fast_decoding: Have `generate` decode in a CUDA graph, with fused and overlapping kernels.
         options: For transformers, such as `revision` or `attn_implementation`.
     """
     for name, instead in _OWN_OPTIONS.items():
@@ -98,8 +95,8 @@ def from_pretrained(
         raise shape_error(name, found, expected)
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{name_or_folder} lacks {len(missing)} tensors, such as {missing[0]}")
-    if compile and model.can_generate():
-        model.generation_config.update(**compile_settings())
+    if fast_decoding and model.can_generate():
+        mix_in(model, FastDecoding)
     return model
 
 
@@ -120,7 +117,9 @@ def _activation_dtype(given: torch.dtype | str | None, config: Any, quantized: b
     return dtype
 
 
-def quantize(model: Any, scheme: str, *, skip: Sequence[str] = (), compile: bool = False) -> Any:
+def quantize(
+    model: Any, scheme: str, *, skip: Sequence[str] = (), fast_decoding: bool = False
+) -> Any:
     """Round a BF16 or FP16 model's linears and experts to the nearest codes, in place. Return it.
 
     The output embeddings, routers and tied weights stay as they are.
@@ -128,7 +127,7 @@ def quantize(model: Any, scheme: str, *, skip: Sequence[str] = (), compile: bool
     Args:
         scheme: `fp8-block`, `fp8-dynamic`, `int8`, `w8a16` or `w4a16`.
         skip: More to leave: whole dotted segments of names, or `re:` patterns.
-        compile: As for `from_pretrained`.
+        fast_decoding: As for `from_pretrained`.
     """
     if getattr(model, "is_quantized", False):
         raise ValueError("the model is quantized already, expected one in BF16 or FP16")
@@ -149,8 +148,8 @@ def quantize(model: Any, scheme: str, *, skip: Sequence[str] = (), compile: bool
     replace_modules(model, chosen, linears_of, "Quantizing")
     if isinstance(model, PreTrainedModel):
         Quantizer(Request(config)).adopt(model, schemes)
-        if compile and model.can_generate():
-            model.generation_config.update(**compile_settings())
+        if fast_decoding and model.can_generate():
+            mix_in(model, FastDecoding)
     return model
 
 

@@ -13,8 +13,9 @@ from quantern.models.experts import LoopedExperts
 from quantern.models.reading import Reader
 from quantern.models.recipe import Config
 from quantern.models.rounding import plan_rounding
-from quantern.models.saving import saving_whole, stored_state
+from quantern.models.saving import WholeSave, stored_state
 from quantern.models.schemes import Scheme, Tensors
+from quantern.models.subclassing import mix_in
 
 METHOD = "quantern"
 
@@ -67,7 +68,7 @@ class Quantizer(HfQuantizer):
         self._is_looped = any(isinstance(module, LoopedExperts) for module in model.modules())
         model.hf_quantizer, model.is_quantized, model.quantization_method = self, True, METHOD
         model.config.quantization_config = self.quantization_config.stored
-        model.__class__ = saving_whole(model.__class__)
+        mix_in(model, WholeSave)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Tensors, dict[str, str]]:
         return stored_state(model, self.schemes) | self._carried, {}

@@ -1,6 +1,5 @@
 """Writes a model as a standard checkpoint."""
 
-import functools
 import os
 import re
 import shutil
@@ -58,20 +57,7 @@ def _by_linear(model: Any, state: Tensors) -> Iterator[tuple[str, str, Tensor]]:
             yield join(module, linear), own, tensor.clone()
 
 
-@functools.cache
-def saving_whole(kind: type) -> type:
-    """A subclass of the same name. A method set on the model would keep it alive after `del`."""
-    return type(kind.__name__, (_WholeSave, kind), {"__module__": kind.__module__})
-
-
-def _blank(kind: type) -> Any:
-    return object.__new__(saving_whole(kind))
-
-
-class _WholeSave:
-    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
-
+class WholeSave:
     def save_pretrained(
         self, save_directory: str | os.PathLike[str], *more: Any, **options: Any
     ) -> None:
