@@ -344,6 +344,7 @@ def test_what_is_not_supported_is_refused():
             x, x, x, x, "fp8_ds_mla", one
         ),
         "out has shape [4, 128]": lambda: ops.sm100_cutlass_mla_decode(out.tensor, one, *cutlass),
+        "scale has dtype torch.uint8": lambda: ops.allspark_repack_weight(codes, codes[:1]),
         "c is given": lambda: deep_gemm.fp8_gemm_nt(pair, pair, x, x),
         "recipe is (1, 1, 128)": lambda: deep_gemm.fp8_gemm_nt(pair, pair, x, None, (1, 1, 128)),
         "head_dim_v is 128": lambda: flash_mla.flash_mla_with_kvcache(*paged, 128, None),

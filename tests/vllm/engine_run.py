@@ -31,7 +31,9 @@ def main(folder, sizes, format_name, options):
     )
     lengths = (1, 7, 30, 70, 150)
     prompts = [{"prompt_token_ids": torch.randint(8, (n,)).tolist()} for n in lengths]
-    sampling = SamplingParams(temperature=0, max_tokens=24, logprobs=256, detokenize=False)
+    sampling = SamplingParams(
+        temperature=0, max_tokens=24, ignore_eos=True, logprobs=256, detokenize=False
+    )
     with torch.profiler.profile() as profile:
         requests = engine.generate(prompts, sampling, use_tqdm=False)
 

@@ -1,5 +1,6 @@
 """The functions of `vllm._custom_ops`, with their names, arguments and results."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -7,8 +8,12 @@ from torch import Tensor
 
 import quantern
 from quantern import PackedWeight, PerGroup, PerTensor, PerToken, Quantizer, Static, _library
+from quantern._chain import GEMM, SCALED_GEMM
 from quantern._outputs import WHOLE, ceil_div
-from quantern.weight_only.packed import FP8, format_of
+from quantern.ops import gemm_flags, output_flags
+from quantern.weight_only.checks import FLOATS, check_tensor
+from quantern.weight_only.packed import FP8, format_of, pack
+from quantern.weight_only.words import Packing
 
 __all__ = [
     "allspark_repack_weight",
@@ -31,7 +36,7 @@ __all__ = [
     "sm100_cutlass_mla_decode",
 ]
 
-_PER_TENSOR = PerTensor()
+_PER_TENSOR, _NO_OVERLAP = PerTensor(), quantern.Overlap.NONE
 _ONES: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
 
@@ -222,7 +227,18 @@ def silu_and_mul_per_block_quant(
 
 def _vector(tensor: Tensor) -> Tensor:
     """vLLM's GEMMs count the values of a vector, whatever its shape."""
-    return tensor if tensor.dim() < 2 or tensor.shape[-1] == 1 else tensor.ravel()
+    return tensor if tensor.ndim < 2 else tensor.ravel()
+
+
+def _column(scales: Tensor) -> Tensor:
+    return scales.ravel() if scales.ndim > 1 and scales.shape[1] > 1 else scales
+
+
+def _as_matrix(gemm: Callable[..., Tensor], a: Tensor, *arguments: Any) -> Tensor:
+    """Calls `gemm` with the leading dimensions of `a`, and of its scales, as one."""
+    flat = (t.flatten(0, -2) if torch.is_tensor(t) and t.ndim > 2 else t for t in (a, *arguments))
+    out: Tensor = gemm(*flat).unflatten(0, a.shape[:-1])
+    return out
 
 
 def cutlass_scaled_mm(
@@ -233,15 +249,16 @@ def cutlass_scaled_mm(
     out_dtype: torch.dtype,
     bias: Tensor | None = None,
 ) -> Tensor:
-    if a.dim() > 2:
-        rows, scale_a = a.flatten(0, -2), scale_a.flatten(0, -2) if scale_a.dim() > 2 else scale_a
-        out = cutlass_scaled_mm(rows, b, scale_a, scale_b, out_dtype, bias)
-        return out.view(*a.shape[:-1], b.shape[1])
-    if bias is not None and bias.dim() != 1:
-        bias = bias.ravel()
-    if scale_a.numel() in (1, a.shape[0]) and scale_b.numel() in (1, b.shape[1]):
-        return quantern.scaled_gemm(a, scale_a, b.t(), _vector(scale_b), bias, out_dtype=out_dtype)
-    return quantern.block_fp8_gemm(a, scale_a, b.t(), scale_b.t(), bias, out_dtype=out_dtype)
+    if a.ndim > 2:
+        return _as_matrix(cutlass_scaled_mm, a, b, scale_a, scale_b, out_dtype, bias)
+    bias = None if bias is None else _vector(bias)
+    flags = gemm_flags(_NO_OVERLAP) + output_flags(out_dtype, None, None)
+    out: Tensor
+    if scale_a.numel() not in (1, a.shape[0]) or scale_b.numel() not in (1, b.shape[1]):
+        out = GEMM(a, scale_a, b.t(), scale_b.t(), bias, 0, 0, flags)
+    else:
+        out = SCALED_GEMM(a, scale_a, None, b.t(), _column(scale_b), None, bias, flags)
+    return out
 
 
 def cutlass_scaled_mm_azp(
@@ -254,23 +271,16 @@ def cutlass_scaled_mm_azp(
     azp: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    if a.dim() > 2:
-        operands = b, scale_a.ravel(), scale_b, out_dtype, azp_adj
-        out = cutlass_scaled_mm_azp(
-            a.flatten(0, -2), *operands, None if azp is None else azp.ravel(), bias
-        )
-        return out.view(*a.shape[:-1], b.shape[1])
-    return quantern.scaled_gemm(
-        a,
-        scale_a,
-        b.t(),
-        _vector(scale_b),
-        bias if bias is None or bias.dim() == 1 else bias.ravel(),
-        # Without azp, the sums are already multiplied by the zero point.
-        a_zero_point=_one(a.device, torch.int32) if azp is None else azp,
-        weight_sums=_vector(azp_adj),
-        out_dtype=out_dtype,
-    )
+    if a.ndim > 2:
+        operands = b, scale_a, scale_b, out_dtype, azp_adj, azp, bias
+        return _as_matrix(cutlass_scaled_mm_azp, a, *operands)
+    if azp is None:  # The sums are already multiplied by the zero point.
+        azp = _one(a.device, torch.int32)
+    bias = None if bias is None else _vector(bias)
+    flags = gemm_flags(_NO_OVERLAP) + output_flags(out_dtype, None, None)
+    weight = b.t(), _column(scale_b), _vector(azp_adj)
+    out: Tensor = SCALED_GEMM(a, scale_a, azp, *weight, bias, flags)
+    return out
 
 
 def _awq_group_size(qweight: Tensor, scales: Tensor) -> int:
@@ -286,8 +296,17 @@ def _awq_group_size(qweight: Tensor, scales: Tensor) -> int:
 def awq_dequantize(
     qweight: Tensor, scales: Tensor, zeros: Tensor, split_k_iters: int, thx: int, thy: int
 ) -> Tensor:
-    layout = quantern.Awq(_awq_group_size(qweight, scales))
-    weight = layout.pack({"qweight": qweight, "scales": scales, "qzeros": zeros})
+    weight = pack(
+        qweight.t(),
+        check_tensor("scales", scales, FLOATS).t(),
+        zeros.t(),
+        None,
+        width=qweight.shape[0],
+        bits=4,
+        group_size=_awq_group_size(qweight, scales),
+        packing=Packing.AWQ,
+        zero_packing=Packing.AWQ,
+    )
     out = scales.new_empty(weight.shape[::-1])
     _library.ops.dequantize_weight.default(out.t(), weight.data, None, *weight.format)
     return out
@@ -304,6 +323,7 @@ def allspark_repack_weight(
     qweight: Tensor, scale: Tensor, zero_point: Tensor | None = None, has_zp: bool = False
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The first result holds the scales and zero points too, in a private layout."""
+    check_tensor("scale", scale, FLOATS)
     unsigned = None
     if has_zp:
         if zero_point is None:
@@ -314,7 +334,9 @@ def allspark_repack_weight(
             raise ValueError(
                 f"zero_point holds {float(wrong[0]) - 128}, expected integers from -128 to 127"
             )
-    weight = PackedWeight.from_codes(qweight.t(), scale.t(), unsigned, bits=8, group_size=WHOLE)
+    weight = pack(
+        qweight.t(), scale.t(), unsigned, None, width=qweight.shape[0], bits=8, group_size=WHOLE
+    )
     return weight.data, scale, zero_point if has_zp else None
 
 
