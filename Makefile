@@ -8,7 +8,10 @@ BUILD_TOOLS := "scikit-build-core>=0.11" "cmake>=3.26" ninja "torch>=2.11" "nvid
 CMAKE_OPTIONS ?=
 EXTRAS = charts
 
-.PHONY: install demo test bench lint
+VLLM_VERSION ?= 0.36.0
+VLLM_VENV := build/vllm-$(VLLM_VERSION)
+
+.PHONY: install demo test test-vllm bench lint
 
 $(VENV)/.build-tools: Makefile
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
@@ -39,6 +42,18 @@ test: override CMAKE_OPTIONS += -DQUANTERN_TESTS=ON
 test: install build/packers
 	$(VENV)/bin/ctest --test-dir build --output-on-failure
 	$(VENV)/bin/pytest
+
+# vLLM pins its torch, so it has an environment of its own.
+$(VLLM_VENV)/.installed:
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile vllm==$(VLLM_VERSION) pytest rich
+	touch $@
+
+# After `make test` or `make install`. That build serves any torch, so its files are copied.
+test-vllm: $(VLLM_VENV)/.installed
+	rm -rf $(VLLM_VENV)/lib/python*/site-packages/*quantern*
+	cp -r $(VENV)/lib/python*/site-packages/*quantern* $(VLLM_VENV)/lib/python*/site-packages
+	$(VLLM_VENV)/bin/pytest tests/vllm
 
 # After `make test`, whose build tells clang-tidy how each file is compiled.
 lint:

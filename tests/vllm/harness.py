@@ -1,6 +1,7 @@
 """Builds vLLM's models from checkpoints, as its workers do, and compares them with float64."""
 
 import contextlib
+import gc
 import importlib
 from types import SimpleNamespace
 
@@ -36,10 +37,12 @@ _PAGE = 16
 for _module, _name in (
     ("qwen3", "Qwen3ForCausalLM"),
     ("qwen3_moe", "Qwen3MoeForCausalLM"),
+    ("qwen3_vl", "Qwen3VLForConditionalGeneration"),
     ("deepseek_v2", "DeepseekV2ForCausalLM"),
 ):
     _models = importlib.import_module(f"vllm.model_executor.models.{_module}")
     ModelRegistry.register_model(_name, getattr(_models, _name))
+gc.freeze()  # vLLM collects garbage on each load, which would scan all of its modules.
 
 
 @contextlib.contextmanager
@@ -190,4 +193,3 @@ def check_model(checkpoint, config, model, step=1):
     error = float((out - expected).norm() / expected.norm())
     is_fp8 = config.cache_config.cache_dtype == "fp8"
     assert error < (FP8_ERROR if is_fp8 else checkpoint.format.model_error), error
-    return error

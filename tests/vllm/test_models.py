@@ -8,8 +8,8 @@ from vllm.model_executor.model_loader import reload
 
 import harness
 import quantern
-from checkpoints import DEEPSEEK, FORMATS, QWEN, Checkpoint
-from tensors import assert_same_bits
+from checkpoints import DEEPSEEK, DENSE, FORMATS, QWEN, Checkpoint
+from tensors import assert_same_bits, refuses
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 MAIN_FORMATS = ["fp8-block", "ct-fp8-dynamic", "awq", "ct-w4a16"]
@@ -19,7 +19,7 @@ def _check(checkpoint, **options):
     config, model = harness.load(checkpoint, **options)
     harness.check_layers(checkpoint, model)
     if harness.DEVICE == "cpu" or config.model_config.use_mla:  # test_engine.py has the rest.
-        print(checkpoint.folder[-20:], harness.check_model(checkpoint, config, model))
+        harness.check_model(checkpoint, config, model)
     return config, model
 
 
@@ -65,6 +65,31 @@ def test_batch_invariance(tmp_path, monkeypatch, request):
     assert_same_bits(layer(x[:1])[0], layer(x)[0][:1])
 
 
+def _load_as_one_weight(checkpoint, model):
+    """Gate and up of the first layer, as Phi-3 stores them."""
+    layer = model.model.layers[0].mlp.gate_up_proj
+    for name in ("weight", "weight_scale_inv"):
+        parts = (f"model.layers.0.mlp.{part}_proj.{name}" for part in ("gate", "up"))
+        held = getattr(layer, name)
+        held.data.zero_()
+        held.weight_loader(held, torch.cat([checkpoint.tensors[part] for part in parts]))
+    layer.quant_method.process_weights_after_loading(layer)
+
+
+def _check_one_weight(folder, **options):
+    checkpoint = Checkpoint(folder, DENSE, "fp8-block")
+    _, model = harness.load(checkpoint, **options)
+    _load_as_one_weight(checkpoint, model)
+    harness.check_layers(checkpoint, model)
+
+
+def test_projections_stored_as_one_weight(tmp_path):
+    _check_one_weight(tmp_path)
+    ragged = Checkpoint(tmp_path, QWEN, "fp8-block")
+    with refuses("parts of [320, 320] channels, expected multiples of 128"):
+        _load_as_one_weight(ragged, harness.load(ragged)[1])
+
+
 def _reload(config, model, checkpoint):
     if hasattr(reload, "start_reload"):
         reload.start_reload(model)
@@ -100,6 +125,7 @@ def _run_rank(rank, folder):
     with harness.ranks(rank, 2, folder.parent / "store"):
         for name in FORMATS:
             _check(Checkpoint(folder / name, QWEN, name), tensor_parallel_size=2)
+        _check_one_weight(folder / "one", tensor_parallel_size=2)
         for name in MAIN_FORMATS:
             for sizes, whole_experts in ((QWEN, True), (DEEPSEEK, False)):
                 checkpoint = Checkpoint(folder / f"{name}-{whole_experts}", sizes, name)

@@ -1,12 +1,14 @@
 """What the plugin takes, and what it leaves to vLLM."""
 
 import gc
+import json
 import logging
 import weakref
 from importlib import metadata
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm.config import set_current_vllm_config
 from vllm.logger import _print_info_once
 from vllm.lora import layers as lora
@@ -22,7 +24,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 import harness
 import reference
 from checkpoints import DEEPSEEK, DENSE, QWEN, Checkpoint
-from quantern.vllm_plugin import opt_in
+from quantern.vllm_plugin import engine, opt_in
 from tensors import refuses
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -130,6 +132,38 @@ def test_mla_stays_with_too_many_speculative_tokens(tmp_path, log):
     for layer in harness.layers_of(model, MLAAttention).values():
         assert not type(layer.impl).__module__.startswith("quantern.")
     assert "MLA (this speculative decoding)" in _the_line(log)
+
+
+def test_all_reduce_fusion_stays_on(tmp_path, log):
+    """test_compile.py shows that our pass leaves what an earlier one has taken."""
+    passes = {"pass_config": {"fuse_allreduce_rms": True}}
+    checkpoint = Checkpoint(tmp_path, DENSE, "fp8-block")
+    config = harness.configure(checkpoint, enforce_eager=False, compilation_config=passes)
+    engine.configure(config)
+    assert config.compilation_config.pass_config.fuse_allreduce_rms
+    assert "all-reduce fusion" in _the_line(log)
+
+
+def test_a_vision_language_model(tmp_path):
+    """Its sizes are under text_config."""
+    checkpoint = Checkpoint(tmp_path, DENSE, "fp8-block")
+    rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    described = {
+        "model_type": "qwen3_vl",
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "dtype": "bfloat16",
+        "text_config": DENSE | {"model_type": "qwen3_vl_text", "rope_parameters": rope},
+        "vision_config": {"depth": 1, "out_hidden_size": 256, "deepstack_visual_indexes": []},
+        "quantization_config": checkpoint.format.config,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(described))
+    renamed = {
+        name.replace("model.", "model.language_model."): tensor
+        for name, tensor in checkpoint.tensors.items()
+    }
+    save_file(renamed, tmp_path / "model.safetensors")
+    _, model = harness.load(checkpoint, language_model_only=True)
+    harness.check_layers(checkpoint, model.language_model)
 
 
 def test_skipped_layers_stay_unquantized(tmp_path):

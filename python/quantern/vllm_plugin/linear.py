@@ -29,7 +29,8 @@ _KNOWN_LOADERS = {
 def _refuse_ragged_parts(
     layer: Any, scales: Tensor, loaded_shard_id: int | str | tuple[int, ...] | None = None
 ) -> Tensor:
-    sizes = getattr(layer, "output_sizes", [])
+    sizes = list(getattr(layer, "output_sizes", []))
+    sizes[1:] = (size // getattr(layer, "num_kv_head_replicas", 1) for size in sizes[1:])
     is_one_part = isinstance(loaded_shard_id, (int, str))
     if layer.weight_block_size and not is_one_part and any(size % BLOCK for size in sizes[:-1]):
         raise ValueError(
