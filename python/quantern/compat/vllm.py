@@ -237,8 +237,7 @@ def _column(scales: Tensor) -> Tensor:
 def _as_matrix(gemm: Callable[..., Tensor], a: Tensor, *arguments: Any) -> Tensor:
     """Calls `gemm` with the leading dimensions of `a`, and of its scales, as one."""
     flat = (t.flatten(0, -2) if torch.is_tensor(t) and t.ndim > 2 else t for t in (a, *arguments))
-    out: Tensor = gemm(*flat).unflatten(0, a.shape[:-1])
-    return out
+    return torch.unflatten(gemm(*flat), 0, a.shape[:-1])
 
 
 def cutlass_scaled_mm(
@@ -253,11 +252,10 @@ def cutlass_scaled_mm(
         return _as_matrix(cutlass_scaled_mm, a, b, scale_a, scale_b, out_dtype, bias)
     bias = None if bias is None else _vector(bias)
     flags = gemm_flags(_NO_OVERLAP) + output_flags(out_dtype, None, None)
-    out: Tensor
     if scale_a.numel() not in (1, a.shape[0]) or scale_b.numel() not in (1, b.shape[1]):
-        out = GEMM(a, scale_a, b.t(), scale_b.t(), bias, 0, 0, flags)
-    else:
-        out = SCALED_GEMM(a, scale_a, None, b.t(), _column(scale_b), None, bias, flags)
+        product: Tensor = GEMM(a, scale_a, b.t(), scale_b.t(), bias, 0, 0, flags)
+        return product
+    out: Tensor = SCALED_GEMM(a, scale_a, None, b.t(), _column(scale_b), None, bias, flags)
     return out
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from quantern.moe import MOE
 from quantern.nn._stored import K_STEP
 from quantern.ops import gemm_flags
 from quantern.vllm_plugin.parameters import accept_unread, hold, one_for_each_block, refining
-from quantern.vllm_plugin.schemes import Scheme, Stored, Unsupported
+from quantern.vllm_plugin.schemes import Scheme, Unsupported
 from quantern.weight_only.packed import FP8
 
 _MOST_EXPERTS, _MOST_CHOICES = 1024, 32
@@ -44,9 +45,8 @@ def _check_supported(layer: Any) -> None:
             raise Unsupported(name)
 
 
-def _trimmed(stored: Stored, dim: int, extent: int) -> Any:
+def _trimmed(dim: int, extent: int) -> Callable[..., Tensor]:
     """vLLM divides a tensor evenly among the ranks, so a last, short block repeats less."""
-    dim = -1 if (dim == 1) != stored.transposed else -2
     return lambda layer, tensor, *args, **kwargs: tensor.narrow(dim, 0, extent)
 
 
@@ -92,9 +92,8 @@ class _MoEMethod(FusedMoEMethodBase):
                     add(name, fine.empty(shape, params_dtype, torch.nan), quant_method="tensor")
                     continue
                 shape = fine.shape(channels, width)
-                sharded_dim = int(weight == "w2")
-                extent = shape[sharded_dim != fine.transposed] * self.moe.tp_size
-                trim = _trimmed(fine, sharded_dim, extent)
+                sharded_dim = -1 if (weight == "w2") != fine.transposed else -2
+                trim = _trimmed(sharded_dim, shape[sharded_dim] * self.moe.tp_size)
                 shape[fine.transposed] *= _PARTS[weight]
                 fill = torch.nan if fine is scheme.scales else None
                 add(
