@@ -179,6 +179,9 @@ def _compressed(dtype, block, inputs, shifted=False):
 def _weight_only(layout, bits, group, zero_points=False):
     config = {"quant_method": layout, "bits": bits, "group_size": group}
     config |= {"zero_point": True} if layout == "awq" else {"sym": True, "desc_act": False}
+    if layout == "gptq":  # vLLM's Qwen3-MoE does not know gate_up_proj by its parts at first.
+        parts = ["self_attn", "gate_up_proj", "gate_proj", "up_proj", "down_proj"]
+        config["modules_in_block_to_quantize"] = parts
     if layout == "pack-quantized":
         strategy = (
             {"strategy": "channel"} if group < 0 else {"strategy": "group", "group_size": group}

@@ -29,7 +29,7 @@ def test_generating(tmp_path, monkeypatch, sizes, format_name, options):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # For the profiler and the counters.
     script = Path(__file__).with_name("engine_run.py")
     arguments = tmp_path, sizes, format_name, json.dumps(options)
-    subprocess.run([sys.executable, script, *arguments], check=True)
+    subprocess.run([sys.executable, script, *arguments], check=True, stderr=subprocess.STDOUT)
     result = json.loads((tmp_path / "result").read_text())
     kernels = " ".join(result.pop("kernels"))
     print(result)
