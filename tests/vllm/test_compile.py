@@ -26,7 +26,9 @@ IR = torch.ops.vllm_ir
 
 def _run(folder, *arguments):
     script = Path(__file__).with_name("compiled_run.py")
-    subprocess.run([sys.executable, script, folder, *arguments], check=True, stderr=subprocess.STDOUT)
+    subprocess.run(
+        [sys.executable, script, folder, *arguments], check=True, stderr=subprocess.STDOUT
+    )
     return json.loads((folder / "result").read_text())
 
 

@@ -24,7 +24,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 import harness
 import reference
 from checkpoints import DEEPSEEK, DENSE, QWEN, Checkpoint
-from quantern.vllm_plugin import engine, opt_in
+from quantern.vllm_plugin import engine, opt_in, schemes
+from quantern.vllm_plugin.linear import linear_method
 from tensors import refuses
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -124,6 +125,16 @@ def test_a_layer_that_we_cannot_run_stays(tmp_path, log):
     _, model = _build(checkpoint)
     assert not any(map(harness.is_ours, harness.layers_of(model, linear.LinearBase).values()))
     assert "linears with groups, or shards of groups, of 16" in log()[-1].getMessage()
+
+
+def test_a_kv_b_proj_that_mla_would_misread_is_not_taken(tmp_path):
+    _, model = _build(Checkpoint(tmp_path, DEEPSEEK, "awq"))
+    attention = model.model.layers[0].self_attn
+    for dtype, static in ((reference.FP8, True), (torch.int8, False)):
+        scheme = schemes.eight_bit(dtype, "weight_scale", (1, -1), static_input=static)
+        assert linear_method(scheme, attention.o_proj)
+        with pytest.raises(schemes.Unsupported, match="kv_b_proj"):
+            linear_method(scheme, attention.kv_b_proj)
 
 
 def test_mla_stays_with_too_many_speculative_tokens(tmp_path, log):

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.quantization.utils import fp8_utils
 
 from quantern.compat import flash_mla, vllm
 
-# vLLM 0.36 has dropped these, and added these arguments to those of 0.26.
+# Since 0.26, vLLM has dropped these functions and added these arguments.
 DROPPED = {"allspark_repack_weight", "allspark_w8a16_gemm"}
 ADDED = {"enable_pdl", "skip_scale"}
 

@@ -42,14 +42,9 @@ def moe_obstacle(config: Any) -> str | None:
 
 def _mla_obstacle(config: Any) -> str | None:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
-    text, draft, custom = (
-        model.hf_text_config,
-        config.speculative_config,
-        AttentionBackendEnum.CUSTOM,
-    )
-    chosen = config.attention_config.backend_per_kind.get(
-        _MLA_KIND, config.attention_config.backend
-    )
+    text, draft = model.hf_text_config, config.speculative_config
+    attention, custom = config.attention_config, AttentionBackendEnum.CUSTOM
+    chosen = attention.backend_per_kind.get(_MLA_KIND, attention.backend)
     widths = getattr(text, "kv_lora_rank", None), getattr(text, "qk_rope_head_dim", None)
     return _first(
         {
