@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26) # For C++20 in CUDA.
-project(quantern LANGUAGES CXX)
+project(quantern VERSION 0.1.0 LANGUAGES CXX)
 
 include(CheckLanguage)
 check_language(CUDA)
@@ -8,8 +8,13 @@ if(CMAKE_CUDA_COMPILER)
 else()
   set(found_nvcc OFF)
 endif()
-option(QUANTERN_CUDA "Build the Hopper kernels" ${found_nvcc})
+option(QUANTERN_CUDA "Build the GPU kernels" ${found_nvcc})
+set(QUANTERN_ARCHITECTURES native CACHE STRING "native, release, or a list such as 80,90")
 option(QUANTERN_TORCH "Build the torch binding" ${SKBUILD})
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  set(installs ON)
+endif()
+option(QUANTERN_INSTALL "Install the C++ library as a CMake package" ${installs})
 option(QUANTERN_TESTS "Build the C++ tests" OFF)
 option(QUANTERN_WERROR "Treat warnings as errors" OFF)
 
@@ -32,6 +37,7 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${QUANTERN_WERROR})
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 
+include(cmake/Architectures.cmake)
 include(cmake/PythonPackage.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
@@ -61,6 +67,8 @@ add_library(quantern STATIC
   src/ops/scaled.cpp
   src/ops/top_k.cpp
   src/ops/weight_only.cpp
+  src/portable/plan.cpp
+  src/portable/problem.cpp
   src/rowwise/cpu.cpp
   src/rowwise/dispatch.cpp
   src/rowwise/plan.cpp
@@ -68,7 +76,8 @@ add_library(quantern STATIC
   src/runtime/checks.cpp
   src/runtime/rows.cpp)
 add_library(quantern::quantern ALIAS quantern)
-target_include_directories(quantern PUBLIC include PRIVATE src)
+target_include_directories(quantern
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(quantern PUBLIC cxx_std_20)
 target_link_libraries(quantern PRIVATE OpenMP::OpenMP_CXX)
 
@@ -76,46 +85,73 @@ if(QUANTERN_CUDA)
   enable_language(CUDA)
   find_package(CUDAToolkit 13.0 REQUIRED)
   find_python_package(cutlass_library "nvidia-cutlass" cutlass_root)
-  target_sources(quantern PRIVATE
+  resolve_architectures(architectures)
+  message(STATUS "Quantern: building kernels for ${architectures}")
+  target_compile_definitions(quantern PRIVATE QUANTERN_WITH_CUDA)
+  target_sources(quantern PRIVATE src/runtime/tensor_map.cpp)
+  target_link_libraries(quantern PRIVATE CUDA::cudart_static)
+
+  function(add_kernels name)
+    cmake_parse_arguments(PARSE_ARGV 1 kernels "MAY_SPILL" "" "FOR;SOURCES")
+    add_library(${name} OBJECT ${kernels_SOURCES})
+    target_architectures(${name} ${kernels_FOR})
+    target_include_directories(${name} PRIVATE include src)
+    target_include_directories(${name} SYSTEM PRIVATE ${cutlass_root}/source/include)
+    target_compile_definitions(${name} PRIVATE CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
+    # Only Hopper's code is tuned to its registers.
+    if(kernels_FOR STREQUAL "90" AND NOT kernels_MAY_SPILL)
+      target_compile_options(${name} PRIVATE -Xptxas=--warn-on-spills)
+    endif()
+    target_sources(quantern PRIVATE $<TARGET_OBJECTS:${name}>)
+  endfunction()
+
+  add_kernels(quantern_kernels FOR ${architectures} SOURCES
     src/attention/launch.cu
-    src/gemm/launch_awq.cu
-    src/gemm/launch_block_decode.cu
-    src/gemm/launch_block_prefill.cu
     src/gemm/launch_gather.cu
-    src/gemm/launch_packed_decode.cu
-    src/gemm/launch_packed_prefill.cu
     src/gemm/launch_packing.cu
-    src/gemm/launch_scaled_decode.cu
-    src/gemm/launch_scaled_prefill.cu
     src/mla/launch_merge.cu
-    src/mla/launch_narrow.cu
-    src/mla/launch_wide.cu
+    src/mla/launch_portable.cu
     src/mla/launch_write.cu
     src/moe/launch_combine.cu
-    src/moe/launch_fp8.cu
-    src/moe/launch_packed.cu
-    src/moe/launch_prefill.cu
     src/moe/launch_sort.cu
     src/moe/launch_top_k.cu
+    src/portable/launch_sum.cu
     src/rowwise/launch_bf16.cu
     src/rowwise/launch_dequantize.cu
     src/rowwise/launch_fp16.cu
     src/rowwise/launch_fp32.cu
     src/rowwise/launch_scales.cu
-    src/runtime/device.cu
-    src/runtime/tensor_map.cpp)
-  target_include_directories(quantern SYSTEM PRIVATE ${cutlass_root}/source/include)
-  target_compile_definitions(quantern
-    PRIVATE QUANTERN_WITH_CUDA CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
-  set(QUANTERN_CUDA_FLAGS
-    "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a,code=sm_90a;--expt-relaxed-constexpr>"
-    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>")
-  target_compile_options(quantern PRIVATE ${QUANTERN_CUDA_FLAGS})
-  target_link_libraries(quantern PRIVATE CUDA::cudart_static)
+    src/runtime/device.cu)
+  # Its widest tiles spill a few words, to keep two CTAs on an SM.
+  add_kernels(quantern_portable_gemm MAY_SPILL FOR ${architectures} SOURCES
+    src/portable/launch_direct.cu
+    src/portable/launch_packed.cu)
+  if(90 IN_LIST architectures)
+    target_compile_definitions(quantern PRIVATE QUANTERN_WITH_HOPPER)
+    add_kernels(quantern_hopper_kernels FOR 90 SOURCES
+      src/gemm/launch_awq.cu
+      src/gemm/launch_block_decode.cu
+      src/gemm/launch_block_prefill.cu
+      src/gemm/launch_packed_decode.cu
+      src/gemm/launch_packed_prefill.cu
+      src/gemm/launch_scaled_decode.cu
+      src/gemm/launch_scaled_prefill.cu
+      src/mla/launch_narrow.cu
+      src/mla/launch_wide.cu
+      src/moe/launch_fp8.cu
+      src/moe/launch_packed.cu
+      src/moe/launch_prefill.cu)
+  endif()
 else()
   message(STATUS "Quantern: building the CPU backend only")
 endif()
+list(JOIN architectures ", " architecture_text)
+set_source_files_properties(src/runtime/architecture.cpp PROPERTIES
+  COMPILE_DEFINITIONS "QUANTERN_ARCHITECTURES=\"${architecture_text}\"")
 
+if(QUANTERN_INSTALL)
+  include(cmake/Install.cmake)
+endif()
 if(QUANTERN_TORCH)
   add_subdirectory(bindings/torch)
 endif()

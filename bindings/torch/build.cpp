@@ -2,8 +2,19 @@
 
 #include <torch/csrc/stable/library.h>
 
-STABLE_TORCH_LIBRARY_FRAGMENT(quantern, m) { m.def("has_gpu_kernels() -> bool"); }
+#include <string>
+
+namespace quantern::binding {
+namespace {
+
+std::string architectures_op() { return gpu_architectures(); }
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(quantern, m) { m.def("gpu_architectures() -> str"); }
 
 STABLE_TORCH_LIBRARY_IMPL(quantern, CompositeExplicitAutograd, m) {
-  m.impl("has_gpu_kernels", TORCH_BOX(&quantern::has_gpu_kernels));
+  m.impl("gpu_architectures", TORCH_BOX(&architectures_op));
 }
+
+}  // namespace quantern::binding

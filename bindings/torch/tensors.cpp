@@ -56,7 +56,9 @@ CUstream_st* current_stream(Device device) {
   static auto* const get_stream = reinterpret_cast<GetStream*>(dlsym(
       dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
   if (get_stream == nullptr)
-    throw std::runtime_error("Quantern needs a CUDA build of torch for GPU tensors");
+    throw std::runtime_error(
+        "this torch is not built for CUDA; Quantern takes CPU tensors, and those of NVIDIA GPUs "
+        "with compute capability 8.0 or later, but not ROCm's");
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(get_stream(device.cuda_index, &stream));
   return static_cast<CUstream_st*>(stream);
@@ -101,11 +103,19 @@ std::optional<TensorView> scale_view(const char* name, const std::optional<Tenso
 Tensor allocate(TensorView& view) {
   const bool cuda = view.device.is_cuda();
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(
+  const AOTITorchError error =
       aoti_torch_empty_strided(view.rank, view.shape.data(), view.strides.data(),
                                torch_dtypes()[static_cast<int>(view.dtype)],
                                cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
-                               view.device.cuda_index, &handle));
+                               view.device.cuda_index, &handle);
+  if (error != AOTI_TORCH_SUCCESS) {
+    // The stable ABI gives no cause. Callers that retry with less look for torch's own words.
+    int64_t bytes = size_in_bytes(view.dtype);
+    for (int dim = 0; dim < view.rank; ++dim) bytes *= view.shape[dim];
+    throw std::runtime_error(std::string(cuda ? "CUDA" : "CPU") +
+                             " out of memory. Quantern asked torch for " + std::to_string(bytes) +
+                             " bytes, and got none");
+  }
   Tensor tensor(handle);
   view.data = tensor.mutable_data_ptr();
   return tensor;

@@ -2,7 +2,7 @@
 
 namespace quantern {
 
-/// Whether this build has the GPU kernels, besides the CPU backend.
-bool has_gpu_kernels();
+/// The compute capabilities that this build has kernels for, such as "80, 90". It may be empty.
+const char* gpu_architectures();
 
 }  // namespace quantern

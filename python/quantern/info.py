@@ -1,5 +1,6 @@
 """`quantern info`: the build, the cards, and what will run on them."""
 
+import os
 from importlib import metadata
 
 import torch
@@ -21,11 +22,14 @@ def _verdict(device: torch.device) -> str:
         quantern.quantize_group_fp8(torch.ones(1, 128, device=device))[1].item()
     except RuntimeError as error:
         return f"cannot run: {str(error).splitlines()[0]}"
-    return "runs the Hopper kernels"
+    forced = os.environ.get("QUANTERN_FORCE_PORTABLE") == "1"
+    is_hopper = torch.cuda.get_device_capability(device) == (9, 0) and not forced
+    return f"runs the {'Hopper' if is_hopper else 'portable'} kernels"
 
 
 def print_info() -> None:
-    backends = "Hopper kernels and the CPU backend" if ops.has_gpu_kernels() else "the CPU backend"
+    architectures = ops.gpu_architectures()
+    backends = f"kernels for {architectures} and " * bool(architectures) + "the CPU backend"
     cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     print(f"Quantern    {_version('quantern')}, built with {backends}")
     print(f"torch       {torch.__version__}, with {cuda}")

@@ -7,7 +7,7 @@ namespace {
 
 /// The most that leave each CTA an SM. A sequence's order of summation depends on this alone.
 int splits_for(int64_t clusters, bool batch_invariant, const DeviceFacts& facts) {
-  int splits = kMaxClusterSize;
+  int splits = facts.largest_cluster();
   while (!batch_invariant && splits > 1 && clusters * splits > facts.sm_count) splits /= 2;
   return splits;
 }

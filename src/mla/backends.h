@@ -12,6 +12,7 @@ void write_on_cpu(const CacheWriteProblem& problem);
 
 Status launch_narrow_mla(const MlaCall& call, Device device, CUstream_st* stream);
 Status launch_wide_mla(const MlaCall& call, Device device, CUstream_st* stream);
+Status launch_portable_mla(const MlaCall& call, Device device, CUstream_st* stream);
 Status launch_mla_merge(const MlaCall& call, Device device, CUstream_st* stream);
 Status launch_cache_write(const CacheWriteProblem& problem, Device device, const Launch& launch);
 

@@ -2,7 +2,8 @@
 
 namespace quantern {
 
-MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, int sm_count) {
+MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, const DeviceFacts& device) {
+  const int sm_count = device.sm_count;
   // Keeps the partial results of a sequence near 2 MB at most.
   constexpr int kInvariantRows = 2048;
   constexpr int kMostInvariantPieces = 64;
@@ -12,7 +13,8 @@ MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, int sm_count) 
   const int narrow_groups = ceil_div(problem.rows, kNarrowTile.rows);
   const int64_t narrow_tokens =
       int64_t{problem.sequences} * problem.capacity * narrow_groups / sm_count;
-  MlaPlan plan{.wide = narrow_groups > 1 && (batch_invariant || narrow_tokens > kMostNarrowTokens)};
+  MlaPlan plan{.wide = !device.portable && narrow_groups > 1 &&
+                       (batch_invariant || narrow_tokens > kMostNarrowTokens)};
   const MlaTile tile = plan.tile();
   plan.groups = ceil_div(problem.rows, tile.rows);
   plan.by_groups = Divisor(plan.groups);

@@ -6,6 +6,7 @@
 
 #include "mla/problem.h"
 #include "quantern/launch.h"
+#include "runtime/device.h"
 
 namespace quantern {
 
@@ -49,7 +50,7 @@ struct MlaPlan {
   [[nodiscard]] constexpr int ctas() const { return workers * groups; }
 };
 
-MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, int sm_count);
+MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, const DeviceFacts& device);
 
 struct Piece {
   int sequence;

@@ -1,5 +1,6 @@
 // Sorts the pairs, where they are too many for each CTA of a GEMM to do so.
 
+#include "device/cluster.cuh"
 #include "device/moe/sort.cuh"
 #include "device/overlap.cuh"
 #include "moe/backends.h"
@@ -29,22 +30,23 @@ __global__ void __launch_bounds__(kSortThreads)
   release_successor(params.overlap);
 #pragma unroll 1
   for (int pair = first; pair < end; pair += kSortThreads) sort.count(routing.expert(pair));
-  cute::cluster_sync();
+  sync_cluster();
   sort.cut(params.tile_tokens, params.table, gridDim.x);
-  cute::cluster_arrive_relaxed();  // No CTA leaves while another reads its counts.
+  arrive_in_cluster();  // No CTA leaves while another reads its counts.
 #pragma unroll 1
   for (int pair = first; pair < end; pair += kSortThreads) {
     const int expert = routing.expert(pair);
     if (expert != kNoExpert) params.table.order[sort.next_place(expert)] = pair;
   }
-  cute::cluster_wait();
+  await_cluster();
 }
 
 }  // namespace
 
 Status launch_sort(const Routing& routing, int tile_tokens, const TileTable& table, Device device,
                    const Launch& launch) {
-  const int ctas = std::min(ceil_div(routing.pairs, kSortThreads), kMaxClusterSize);
+  const int ctas =
+      std::min(ceil_div(routing.pairs, kSortThreads), device_facts(device).largest_cluster());
   const int slice = ceil_div(routing.pairs, ctas);
   const LaunchShape shape{ctas, kSortThreads, ctas, sort_counter_bytes(routing.experts)};
   return launch_kernel<sort_pairs>(SortParams{launch.overlap, tile_tokens, slice, table, routing},

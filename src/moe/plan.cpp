@@ -31,6 +31,12 @@ int packed_tile_tokens(const ExpertRequest& request) {
   return request.load > kMaxNarrowLoad ? 32 : 16;
 }
 
+/// Likewise. Its width changes no result.
+int portable_tile_tokens(double load) {
+  constexpr std::array kMaxLoads{3.0, 10.0, kMaxSwappedLoad};
+  return kVector << std::ranges::count_if(kMaxLoads, [&](double most) { return load > most; });
+}
+
 int weight_stage_bytes(const ExpertWeights& weights, int half) {
   return 2 * half * (weights.packed() ? format_of(weights.layout).channel_bytes : kBlock);
 }
@@ -38,6 +44,7 @@ int weight_stage_bytes(const ExpertWeights& weights, int half) {
 }  // namespace
 
 ExpertPlan plan_experts(const ExpertRequest& request) {
+  if (request.portable) return {.tile_tokens = portable_tile_tokens(request.load)};
   ExpertPlan plan;
   if (request.packed) {
     plan.tile_tokens = packed_tile_tokens(request);
@@ -51,6 +58,11 @@ ExpertPlan plan_experts(const ExpertRequest& request) {
   }
   plan.sorts = plan.swapped && request.pairs <= kMaxLocalPairs;
   return plan;
+}
+
+double busy_experts(const Routing& routing, double load) {
+  return std::max(
+      routing.routed_experts * std::min(load, 1.0) + routing.experts - routing.routed_experts, 1.0);
 }
 
 SwappedLayout::SwappedLayout(const SwappedTiling& tiling, const ExpertGemm& gemm) {
@@ -88,9 +100,7 @@ SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm, doubl
   const ExpertWeights& weights = gemm.weights;
   SwappedTiling tiling{.plan = plan, .half = kMmaRows, .ctas = device.sm_count};
   // Tiles narrow while the experts that are likely to be busy still fit one wave.
-  const Routing& routing = gemm.routing;
-  const double busy = std::max(
-      routing.routed_experts * std::min(load, 1.0) + routing.experts - routing.routed_experts, 1.0);
+  const double busy = busy_experts(gemm.routing, load);
   const auto fits_one_wave = [&](const SwappedTiling& candidate) {
     return busy * ceil_div(weights.outputs(), candidate.tile_channels(weights)) <= candidate.ctas;
   };

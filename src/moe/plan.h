@@ -34,9 +34,13 @@ struct ExpertRequest {
   double load = 0;  ///< The pairs of an average expert.
   bool may_quantize = false;
   bool batch_invariant = false;
+  bool portable = false;
 };
 
 ExpertPlan plan_experts(const ExpertRequest& request);
+
+/// Those that are likely to have a pair.
+double busy_experts(const Routing& routing, double load);
 
 /// One launch of the swapped kernel. Persistent CTAs take items: a tile of pairs by a tile of
 /// channels, over all of K.

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "gemm/backends.h"
+#include "ops/dense_plan.h"
 #include "ops/gemm_call.h"
 #include "rowwise/dispatch.h"
 
@@ -17,7 +17,7 @@ struct DirectJob {
   DirectProblem<Scales> problem;
   Device device;
   std::array<Argument, 7> inputs;
-  GemmPlan plan;
+  DensePlan plan;
   Preparation preparation = Preparation::kNone;
   int64_t scale_bytes = 0;  ///< What a quantizer writes behind its codes.
 
@@ -25,8 +25,9 @@ struct DirectJob {
     return int64_t{problem.tokens.count} * as_bytes(problem.weights).width;
   }
   [[nodiscard]] int64_t workspace_bytes() const {
-    if (preparation == Preparation::kNone) return 0;
-    return token_bytes() + (preparation == Preparation::kQuantize ? scale_bytes : 0);
+    if (preparation == Preparation::kNone) return plan.workspace_bytes;
+    return plan.workspace_bytes + token_bytes() +
+           (preparation == Preparation::kQuantize ? scale_bytes : 0);
   }
 
   Status check_weight(const TensorView& weight, std::initializer_list<DType> dtypes) {
@@ -67,14 +68,15 @@ struct DirectJob {
             problem.out.tokens, problem.out.channels,
             problem.blocks(),   problem.n_offset,
             format_of(problem), may_quantize || problem.weights.dtype == DType::kFloat8E4M3};
-        plan = remembered_plan(
-            {shape, options.batch_invariant && problem.weights.dtype != DType::kInt8, may_quantize,
-             options.launch.overlap},
-            device, device_facts(device));
+        plan =
+            DensePlan::of(problem,
+                          {shape, options.batch_invariant && problem.weights.dtype != DType::kInt8,
+                           may_quantize, options.launch.overlap},
+                          device);
       }
     }
     if (may_quantize) {
-      if (!quantizes(plan)) preparation = Preparation::kQuantize;
+      if (!quantizes(plan.hopper)) preparation = Preparation::kQuantize;
     } else if (device.is_cuda() &&
                !(problem.tokens.evenly_spaced() && problem.tokens.vectorizable())) {
       preparation = Preparation::kGather;
@@ -87,23 +89,24 @@ struct DirectJob {
   template <class AddScales>
   Status run(uint8_t* workspace, Launch launch, AddScales add_scales) {
     if (preparation != Preparation::kNone) {
-      const auto [first, second] = overlap_with_preparation(plan, launch.overlap);
+      uint8_t* const prepared = workspace + plan.workspace_bytes;
+      const auto [first, second] = overlap_with_preparation(plan.hopper, launch.overlap);
       launch.overlap = second;
       const Rows input = problem.tokens;
       problem.tokens =
-          rows_of(contiguous_view(workspace, problem.weights.dtype, {input.count, input.width}));
+          rows_of(contiguous_view(prepared, problem.weights.dtype, {input.count, input.width}));
       if (preparation == Preparation::kQuantize) {
         RowProblem quantizer{.rows = input.count,
                              .width = input.width,
                              .tensors = {.input = input, .codes = problem.tokens}};
-        add_scales(quantizer, workspace + token_bytes());
+        add_scales(quantizer, prepared + token_bytes());
         QUANTERN_TRY(dispatch(quantizer, device, {launch.stream, first}));
       } else if constexpr (kBuiltWithCuda) {
-        QUANTERN_TRY(launch_gather_rows(input, nullptr, workspace, device, {launch.stream, first}));
+        QUANTERN_TRY(launch_gather_rows(input, nullptr, prepared, device, {launch.stream, first}));
       }
     }
     if constexpr (kBuiltWithCuda) {
-      if (device.is_cuda()) return launch_plan(problem, plan, device, launch);
+      if (device.is_cuda()) return plan.launch(problem, workspace, device, launch);
     }
     gemm_on_cpu(problem);
     return {};

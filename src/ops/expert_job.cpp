@@ -1,5 +1,7 @@
 #include "ops/expert_job.h"
 
+#include "portable/backends.h"
+
 namespace quantern {
 
 Status check_fp8_experts(const Argument& codes, const Argument& scales, int parts,
@@ -52,6 +54,7 @@ Status ExpertJob::place_and_plan(const TensorView& out, const Routing& routing, 
   device = out.device;
   if (!device.is_cuda()) return {};
   request.pairs = routing.pairs;
+  if constexpr (kBuiltWithCuda) request.portable = device_facts(device).portable;
   plan = plan_experts(request);
   if (plan.sorts) return {};
   const int64_t tiles = TileTable::most_tiles(routing.pairs, routing.experts, plan.tile_tokens);
@@ -75,6 +78,18 @@ Status ExpertJob::sort(ExpertGemm& gemm, uint8_t* workspace, const KernelRun& ke
 
 Status ExpertJob::multiply(const ExpertGemm& gemm, const Launch& launch) const {
   if constexpr (kBuiltWithCuda) {
+    if (request.portable) {
+      const Routing& routing = gemm.routing;
+      const TokenTiles tiles{
+          plan.tile_tokens, TileTable::most_tiles(routing.pairs, routing.experts, plan.tile_tokens),
+          busy_experts(routing, request.load) * std::max(request.load / plan.tile_tokens, 1.0)};
+      const PortableGemm portable = as_portable(gemm);
+      return launch_portable(
+          portable, plan_portable(portable, tiles, request.batch_invariant, device_facts(device)),
+          device, launch);
+    }
+  }
+  if constexpr (kBuiltForHopper) {
     if (device.is_cuda()) {
       if (!plan.swapped) return launch_expert_prefill(gemm, device, launch);
       const SwappedTiling tiling = plan_swapped(plan, gemm, request.load, device_facts(device));

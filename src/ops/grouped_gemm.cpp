@@ -62,6 +62,7 @@ Status prepare(const GroupedGemm& call, Job& job) {
                                    {DType::kBFloat16, DType::kFloat16}, out));
   gemm.dtype = out.dtype;
   gemm.out = as_bytes(out).matrix<uint8_t>();
+  job.request.batch_invariant = call.options.batch_invariant;
   QUANTERN_TRY(job.place_and_plan(call.out, gemm.routing, out.width));
   if (!job.can_gather(gemm.tokens))
     job.realigned = job.scratch.take(int64_t{gemm.tokens.count} * gemm.tokens.width);

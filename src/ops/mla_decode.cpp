@@ -102,8 +102,7 @@ Status check_results(const MlaDecode& call, Job& job) {
 
 Status lay_out_workspace(const MlaDecode& call, Job& job) {
   if constexpr (kBuiltWithCuda)
-    job.plan =
-        plan_mla(job.problem, call.options.batch_invariant, device_facts(job.device).sm_count);
+    job.plan = plan_mla(job.problem, call.options.batch_invariant, device_facts(job.device));
   const int64_t rows = job.plan.slots * job.problem.rows;
   if (rows > kMaxRows) {
     return invalid_argument("q_nope has ", job.problem.sequences, " sequences, whose pieces have ",
@@ -154,8 +153,12 @@ Status execute(Job& job, uint8_t* workspace, const Launch& launch) {
                               reinterpret_cast<uint16_t*>(workspace + job.values)};
       MlaCall call{kernels.next(launch.overlap.early_weights).overlap, job.plan, job.problem,
                    partials};
-      QUANTERN_TRY(
-          (job.plan.wide ? launch_wide_mla : launch_narrow_mla)(call, job.device, launch.stream));
+      auto* attend = launch_portable_mla;
+      if constexpr (kBuiltForHopper) {
+        if (!device_facts(job.device).portable)
+          attend = job.plan.wide ? launch_wide_mla : launch_narrow_mla;
+      }
+      QUANTERN_TRY(attend(call, job.device, launch.stream));
       call.overlap = kernels.last(true).overlap;
       return launch_mla_merge(call, job.device, launch.stream);
     }

@@ -2,21 +2,20 @@
 
 #include <array>
 
-#include "gemm/backends.h"
-#include "gemm/plan.h"
+#include "ops/dense_plan.h"
 #include "ops/gemm_call.h"
 #include "ops/packed_weight.h"
 
 namespace quantern {
 namespace {
 
-/// A call whose arguments have passed every check. Its workspace holds the weight, if the call must
-/// pack that first, and then the tokens, if it must gather those.
+/// A call whose arguments have passed every check. Its workspace holds the plan's, the weight, if
+/// the call must pack that first, and then the tokens, if it must gather those.
 struct Job {
   WeightOnlyProblem problem;
   Device device;
   std::array<Argument, 5> inputs;
-  GemmPlan plan;
+  DensePlan plan;
   std::optional<AwqWeight> awq;
   std::optional<PackWord> packing;
   bool gathers = false;
@@ -24,7 +23,8 @@ struct Job {
   [[nodiscard]] int64_t weight_bytes() const { return packing ? problem.weight.layout.bytes() : 0; }
   [[nodiscard]] int64_t gathered_pitch() const { return round_up(problem.tokens.width, kVector); }
   [[nodiscard]] int64_t workspace_bytes() const {
-    return weight_bytes() + (gathers ? 2 * gathered_pitch() * problem.tokens.count : 0);
+    return plan.workspace_bytes + weight_bytes() +
+           (gathers ? 2 * gathered_pitch() * problem.tokens.count : 0);
   }
 };
 
@@ -52,8 +52,8 @@ void plan(const GemmOptions& options, Job& job) {
     const GemmShape shape{
         out.tokens, out.channels, weight.layout.blocks(), 0,
         format_of(weight.layout, job.awq ? WeightKind::kAwq : WeightKind::kPacked)};
-    job.plan = remembered_plan({shape, options.batch_invariant, false, options.launch.overlap},
-                               job.device, device_facts(job.device));
+    job.plan = DensePlan::of(
+        job.problem, {shape, options.batch_invariant, false, options.launch.overlap}, job.device);
     job.gathers = weight.order != nullptr || !tokens.evenly_spaced() || !tokens.vectorizable();
   }
 }
@@ -65,6 +65,11 @@ Status prepare(const WeightOnlyLinear& call, Job& job) {
   QUANTERN_TRY(check_activations(call, job));
   plan(call.options, job);
   return {};
+}
+
+bool has_awq_kernel([[maybe_unused]] Device device) {
+  if constexpr (kBuiltForHopper) return device.is_cuda() && !device_facts(device).portable;
+  return false;
 }
 
 Status prepare(const AwqLinear& call, Job& job) {
@@ -89,7 +94,7 @@ Status prepare(const AwqLinear& call, Job& job) {
 
   const AwqWeight awq{packing.packed.layout, rows_of(call.qweight), rows_of(call.scales),
                       rows_of(call.qzeros), packing.group_size};
-  if (job.device.is_cuda() && job.problem.out.tokens <= kMaxAwqTokens &&
+  if (has_awq_kernel(job.device) && job.problem.out.tokens <= kMaxAwqTokens &&
       format.channels <= kMaxAwqChannels && awq.codes.vectorizable() && awq.scales.vectorizable() &&
       awq.zero_points.vectorizable()) {
     job.awq = awq;
@@ -100,10 +105,11 @@ Status prepare(const AwqLinear& call, Job& job) {
   return {};
 }
 
-Status launch_job(Job& job, uint8_t* gathered, Launch launch) {
+Status launch_job(Job& job, uint8_t* workspace, Launch launch) {
   WeightOnlyProblem& problem = job.problem;
   if (job.gathers) {
-    const auto [first, second] = overlap_with_preparation(job.plan, launch.overlap);
+    uint8_t* const gathered = workspace + job.plan.workspace_bytes + job.weight_bytes();
+    const auto [first, second] = overlap_with_preparation(job.plan.hopper, launch.overlap);
     launch.overlap = second;
     Rows& tokens = problem.tokens;
     QUANTERN_TRY(launch_gather_rows(tokens, problem.weight.order, gathered, job.device,
@@ -112,19 +118,19 @@ Status launch_job(Job& job, uint8_t* gathered, Launch launch) {
     dense.strides[0] = job.gathered_pitch();
     tokens = rows_of(dense);
   }
-  return job.awq ? launch_plan(AwqProblem{problem.tokens, *job.awq, problem.out}, job.plan,
-                               job.device, launch)
-                 : launch_plan(problem, job.plan, job.device, launch);
+  return job.awq ? job.plan.launch(AwqProblem{problem.tokens, *job.awq, problem.out}, workspace,
+                                   job.device, launch)
+                 : job.plan.launch(problem, workspace, job.device, launch);
 }
 
 Status execute(Job& job, uint8_t* scratch, Launch launch) {
   if (job.packing) {
-    job.packing->packed.bytes = job.problem.weight.bytes = scratch;
+    job.packing->packed.bytes = job.problem.weight.bytes = scratch + job.plan.workspace_bytes;
     QUANTERN_TRY(dispatch(*job.packing, job.device, launch.stream));
     launch.overlap.early_weights = false;
   }
   if constexpr (kBuiltWithCuda) {
-    if (job.device.is_cuda()) return launch_job(job, scratch + job.weight_bytes(), launch);
+    if (job.device.is_cuda()) return launch_job(job, scratch, launch);
   }
   gemm_on_cpu(job.problem);
   return {};

@@ -97,20 +97,34 @@ __device__ __forceinline__ float approximate_log2(float value) {
 /// it keeps a NaN.
 template <DType kDType>
 __device__ __forceinline__ uint32_t max_magnitude(uint32_t first, uint32_t second) {
+#if __CUDA_ARCH__ < 860
+#define QUANTERN_MAGNITUDE
+  constexpr uint32_t kMagnitudes = kDType == DType::kFloat32 ? 0x7FFFFFFF : 0x7FFF7FFF;
+  first &= kMagnitudes;
+  second &= kMagnitudes;
+#else
+#define QUANTERN_MAGNITUDE ".xorsign.abs"
+#endif
   if constexpr (kDType == DType::kFloat32) {
-    asm("max.NaN.xorsign.abs.f32 %0, %0, %1;" : "+r"(first) : "r"(second));
+    asm("max.NaN" QUANTERN_MAGNITUDE ".f32 %0, %0, %1;" : "+r"(first) : "r"(second));
   } else if constexpr (kDType == DType::kFloat16) {
-    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+    asm("max.NaN" QUANTERN_MAGNITUDE ".f16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
   } else {
-    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+    asm("max.NaN" QUANTERN_MAGNITUDE ".bf16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
   }
+#undef QUANTERN_MAGNITUDE
   return first;
 }
 
 /// Clamps to [-limit, limit], and keeps a NaN.
 __device__ __forceinline__ float clamp_magnitude(float value, float limit) {
+#if __CUDA_ARCH__ < 860
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(limit) : "f"(fabsf(value)));
+  return copysignf(limit, value);
+#else
   asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
   return value;
+#endif
 }
 
 /// Saturates two integers to INT8, and shifts them into `word` from below.

@@ -14,6 +14,12 @@ Status run_rows(const RowProblem& problem, Device device, const Launch& launch) 
                             : dtype == DType::kFloat16 ? launch_row_kernel<DType::kFloat16>
                                                        : launch_row_kernel<DType::kFloat32>;
       const RowPlan plan = plan_rows(problem, device_facts(device));
+      const int shared_bytes = device_facts(device).shared_bytes_per_cta;
+      if (plan.teams * plan.team_shared_bytes > shared_bytes) {
+        return failure(StatusCode::kUnsupported, "block_size is ", problem.hadamard.size.block(),
+                       ", expected one whose FP32 values fit this GPU's ", shared_bytes,
+                       " bytes of shared memory");
+      }
       return launcher(problem, plan, device, launch);
     }
   }

@@ -175,8 +175,13 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device) {
   const int granule = std::lcm(kBlock, problem.hadamard.size.block());
   const int span = round_up(std::max(plan.lead + problem.width, 1), kBlock);
   if (split_into_runs(problem, plan)) {
-    plan.variant =
-        choose_variant(problem, plan, problem.reduces_rows() ? span : std::min(granule, span));
+    const int columns = problem.reduces_rows() ? span : std::min(granule, span);
+    // The general variant passes less through shared memory at a time.
+    const int64_t passed = plan.prologue == PrologueForm::kWideHadamard
+                               ? round_up(columns, 2 * kChunk * kWarpSize)
+                               : 0;
+    if (4 * passed < device.shared_bytes_per_cta - int64_t{sizeof(TeamScratch)} || passed == 0)
+      plan.variant = choose_variant(problem, plan, columns);
   }
   choose_tiles(problem, span, granule, plan);
   plan.row_ctas = row_ctas_for(problem, plan, device);

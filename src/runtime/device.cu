@@ -1,3 +1,4 @@
+#include <atomic>
 #include <mutex>
 
 #include "runtime/cuda_calls.h"
@@ -9,14 +10,14 @@ namespace {
 constexpr int kMaxDevices = 64;
 
 struct DeviceRecord {
-  std::once_flag once;
-  Status status;
+  std::mutex querying;
+  std::atomic<bool> known;
   DeviceFacts facts;
 };
 
 std::array<DeviceRecord, kMaxDevices> records;
 
-/// Never launched: the occupancy query needs some kernel to ask about.
+/// Never launched: some queries need a kernel to ask about.
 __global__ void occupancy_probe() {}
 
 Status query_facts(Device device, DeviceFacts& facts) {
@@ -29,7 +30,7 @@ Status query_facts(Device device, DeviceFacts& facts) {
   QUANTERN_TRY(query(cudaDevAttrComputeCapabilityMajor, major));
   QUANTERN_TRY(query(cudaDevAttrComputeCapabilityMinor, minor));
   facts.compute_capability = major * 10 + minor;
-  QUANTERN_TRY(check_architecture(device, facts));
+
   QUANTERN_TRY(query(cudaDevAttrMultiProcessorCount, facts.sm_count));
   QUANTERN_TRY(query(cudaDevAttrMaxSharedMemoryPerBlockOptin, facts.shared_bytes_per_cta));
   int memory_kilohertz = 0;
@@ -37,6 +38,13 @@ Status query_facts(Device device, DeviceFacts& facts) {
   QUANTERN_TRY(query(cudaDevAttrMemoryClockRate, memory_kilohertz));
   QUANTERN_TRY(query(cudaDevAttrGlobalMemoryBusWidth, bus_bits));
   facts.dram_bytes_per_microsecond = memory_kilohertz / 1000 * 2 * (bus_bits / 8);
+
+  cudaFuncAttributes code{};
+  const cudaError_t found = cudaFuncGetAttributes(&code, occupancy_probe);
+  if (found != cudaErrorNoKernelImageForDevice && found != cudaErrorInvalidDeviceFunction)
+    QUANTERN_TRY(cuda_status(found, "loading Quantern's kernels"));
+  QUANTERN_TRY(fit_to_build(device, code.ptxVersion, facts));
+  if (facts.portable) return {};
 
   QUANTERN_TRY(
       cuda_status(cudaFuncSetAttribute(occupancy_probe, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -61,7 +69,11 @@ Status query_facts(Device device, DeviceFacts& facts) {
 
 Status select_device(Device device) {
   int current = 0;
-  QUANTERN_TRY(cuda_status(cudaGetDevice(&current), "starting CUDA"));
+  const cudaError_t started = cudaGetDevice(&current);
+  if (int version = 0;
+      started != cudaSuccess && cudaDriverGetVersion(&version) == cudaSuccess && version > 0)
+    QUANTERN_TRY(check_driver(version));
+  QUANTERN_TRY(cuda_status(started, "starting CUDA"));
   if (current != device.cuda_index || current >= kMaxDevices) {
     return invalid_argument("the tensors are on cuda:", device.cuda_index,
                             ", expected the current device, cuda:", current,
@@ -74,8 +86,12 @@ Status select_device(Device device) {
     QUANTERN_TRY(cuda_status(cudaSetDevice(current), "starting CUDA"));
   }
   DeviceRecord& record = records[current];
-  std::call_once(record.once, [&] { (void)(record.status = query_facts(device, record.facts)); });
-  return record.status;
+  if (record.known.load(std::memory_order_acquire)) return {};
+  // A failure is not remembered, since it may pass: loading kernels takes memory.
+  const std::lock_guard lock(record.querying);
+  if (!record.known) QUANTERN_TRY(query_facts(device, record.facts));
+  record.known = true;
+  return {};
 }
 
 const DeviceFacts& device_facts(Device device) { return records[device.cuda_index].facts; }

@@ -18,24 +18,28 @@ struct LaunchShape {
   bool shares_sm = true;
 };
 
-/// Every kernel is a programmatic dependent launch, which hides its set-up behind the end of its
-/// predecessor. So each of its threads must go through device/overlap.cuh before it touches memory.
+/// From Hopper on, every kernel is a programmatic dependent launch, which hides its set-up behind
+/// the end of its predecessor. So each of its threads must go through device/overlap.cuh before it
+/// touches memory.
 template <auto kKernel, class Params>
 Status launch_kernel(const Params& params, const LaunchShape& shape, Device device,
                      cudaStream_t stream) {
   static std::atomic<uint64_t> configured_devices;
+  const DeviceFacts& facts = device_facts(device);
   const uint64_t device_bit = uint64_t{1} << device.cuda_index;
   if (shape.shared_bytes > 0 && (configured_devices & device_bit) == 0) {
     QUANTERN_TRY(
         cuda_status(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         device_facts(device).shared_bytes_per_cta),
+                                         facts.shared_bytes_per_cta),
                     "loading a kernel"));
     configured_devices |= device_bit;
   }
-  std::array<cudaLaunchAttribute, 3> attributes{
-      {{.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-        .val = {.programmaticStreamSerializationAllowed = 1}}}};
-  unsigned count = 1;
+  std::array<cudaLaunchAttribute, 3> attributes{};
+  unsigned count = 0;
+  if (facts.has_clusters) {
+    attributes[count++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                           .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
   if (shape.shares_sm) {
     attributes[count++] = {.id = cudaLaunchAttributePreferredSharedMemoryCarveout,
                            .val = {.sharedMemCarveout = cudaSharedmemCarveoutMaxShared}};

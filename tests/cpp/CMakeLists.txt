@@ -14,10 +14,10 @@ function(add_quantern_test name)
 endfunction()
 
 add_quantern_test(host_tests api_test.cpp mla_schedule_test.cpp moe_plan_test.cpp numerics_test.cpp
-  plan_test.cpp row_api_test.cpp row_plan_test.cpp scaled_api_test.cpp weight_only_api_test.cpp)
+  plan_test.cpp portable_plan_test.cpp row_api_test.cpp row_plan_test.cpp scaled_api_test.cpp weight_only_api_test.cpp)
 
-if(QUANTERN_CUDA)
+if(90 IN_LIST architectures)
   add_quantern_test(gpu_tests indexed_overlap_test.cu overlap_test.cu row_overlap_test.cu variants_test.cu)
-  target_compile_options(gpu_tests PRIVATE ${QUANTERN_CUDA_FLAGS})
+  target_architectures(gpu_tests 90)
   set_tests_properties(gpu_tests PROPERTIES SKIP_REGULAR_EXPRESSION "needs a Hopper GPU")
 endif()

@@ -2,7 +2,9 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <thread>
 
+#include "gemm/plan.h"
 #include "quantern/block_fp8.h"
 #include "runtime/device.h"
 
@@ -73,12 +75,44 @@ TEST_F(Api, RefusesViewsThatTorchCannotMake) {
   expect_refusal(run(linear, workspace(32)), "x has 9 dimensions");
 }
 
-TEST(Architecture, OnlyHopperIsAccepted) {
-  EXPECT_TRUE(check_architecture({0}, {.compute_capability = 90}).ok());
-  const Status status = check_architecture({1}, {.compute_capability = 89});
+TEST_F(Api, ThreadsShareOnlyTheirInputs) {
+  const auto work = [&] {
+    constexpr DeviceFacts kCard{90, 132, 232448, 3352320, {0, 132, 66, 39, 30, 22, 17, 15, 15}};
+    alignas(16) std::array<uint8_t, 32> scratch{};
+    std::array<uint16_t, 2> out{};
+    BlockFp8Linear own = call();
+    own.out.data = out.data();
+    for (int tokens = 1; tokens <= 50; ++tokens) {
+      EXPECT_TRUE(run(own, Workspace{scratch.data(), scratch.size()}).ok());
+      EXPECT_EQ(out[1], 0x4200);  // 32
+      const PlanRequest request{.shape = {tokens, 4096, 32}};
+      EXPECT_EQ(remembered_plan(request, {0}, kCard).index(), plan_gemm(request, kCard).index());
+    }
+  };
+  std::array<std::jthread, 8> threads;
+  for (std::jthread& thread : threads) thread = std::jthread(work);
+}
+
+TEST(Architecture, OnlyHopperTakesItsOwnKernels) {
+  for (const auto& [card, code] : {std::pair{80, 80}, {86, 80}, {89, 89}, {90, 90}, {120, 120}}) {
+    DeviceFacts facts{.compute_capability = card};
+    ASSERT_TRUE(fit_to_build({0}, code, facts).ok());
+    EXPECT_EQ(facts.portable, card != 90);
+    EXPECT_EQ(facts.has_clusters, card >= 90);
+  }
+}
+
+TEST(Architecture, RefusalsSayWhatIsSupported) {
+  DeviceFacts facts{.compute_capability = 75};
+  const Status status = fit_to_build({1}, 0, facts);
   EXPECT_EQ(status.code(), StatusCode::kUnsupported);
   EXPECT_EQ(status.message(),
-            "cuda:1 has compute capability 8.9, but this Quantern has code for 9.0 (Hopper) only");
+            "cuda:1 has compute capability 7.5, expected 8.0 or later, or CPU tensors");
+  facts.compute_capability = 110;
+  EXPECT_TRUE(fit_to_build({0}, 0, facts).message().ends_with("QUANTERN_ARCHITECTURES=110"));
+  EXPECT_TRUE(check_driver(13010).ok());
+  EXPECT_EQ(check_driver(12080).message(),
+            "the NVIDIA driver runs CUDA 12.8, expected 13.0 or later, which came with driver 580");
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ class GpuTest : public testing::Test {
   void SetUp() override {
     const Status status = select_device(kGpu);
     if (!status.ok()) GTEST_SKIP() << "needs a Hopper GPU: " << status.message();
+    if (device_facts(kGpu).portable) GTEST_SKIP() << "needs a Hopper GPU, on its own kernels";
   }
 };
 

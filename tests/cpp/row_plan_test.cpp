@@ -89,5 +89,16 @@ TEST(RowPlan, NamesACompiledKernelThatFitsAndCoversEveryRow) {
   }
 }
 
+TEST(RowPlan, FitsTheSmallestSharedMemory) {
+  constexpr int kLargestBlock = 24576;
+  RandomProblems problems;
+  for (int trial = 0; trial < 50000; ++trial) {
+    const RowProblem problem = problems.next();
+    const RowPlan plan = plan_rows(problem, {86, 84, kLeastSharedBytes});
+    ASSERT_EQ(plan.teams * plan.team_shared_bytes <= kLeastSharedBytes,
+              problem.hadamard.size.block() <= kLargestBlock);
+  }
+}
+
 }  // namespace
 }  // namespace quantern

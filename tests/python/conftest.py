@@ -15,11 +15,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stress", type=int, default=24, help="random calls of each op")
+
+
 def pytest_collection_modifyitems(items):
-    hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    fits = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
     for item in items:
-        if item.get_closest_marker("gpu") and not hopper:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if item.get_closest_marker("gpu") and not fits:
+            item.add_marker(
+                pytest.mark.skip(reason="needs a GPU of compute capability 8.0 or later")
+            )
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

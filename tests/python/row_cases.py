@@ -6,6 +6,7 @@ import torch
 
 import quantern
 import reference
+from cards import LARGEST_HADAMARD
 from reference import FP8
 from tensors import activations
 
@@ -101,7 +102,7 @@ def is_gated(name):
 
 def largest_hadamard_block(width):
     blocks = [outer << bits for outer in (1, 12, 20, 28) for bits in range(16)]
-    return max((n for n in blocks if 2 <= n <= 32768 and width % n == 0), default=None)
+    return max((n for n in blocks if 2 <= n <= LARGEST_HADAMARD and width % n == 0), default=None)
 
 
 def prologue_case(name, shape, dtype, device):

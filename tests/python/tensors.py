@@ -1,6 +1,8 @@
 """Inputs, guarded outputs, bitwise comparison and refusals."""
 
+import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,6 +41,10 @@ def assert_chained_replays_equal_unchained(forward, x):
         graph.replay()
         assert_same_bits(out, forward(x, chained=False))
     assert out.isfinite().all()
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def peak_bytes(call):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import quantern
 import reference
+from cards import LARGEST_HADAMARD
 from row_cases import PROLOGUES, QUANTIZERS, largest_hadamard_block, prologue_case, quantizer_case
 from tensors import activations, assert_same_bits, bits
 
@@ -46,7 +47,9 @@ def test_any_shape(device, any_dtype, prologue, quantizer, rows, width):
     check_fusion(prologue, [quantizer], (rows, width), any_dtype, device)
 
 
-@pytest.mark.parametrize("block", [12, 32, 448, 512, 640, 1024, 12_288, 28_672])
+@pytest.mark.parametrize(
+    "block", [12, 32, 448, 512, 640, 1024, 12_288, min(28_672, LARGEST_HADAMARD)]
+)
 def test_hadamard_blocks_across_groups(device, any_dtype, block):
     x = activations(3, 7 * block, device=device, dtype=any_dtype)
     for name in ("group", "group 64", "token"):

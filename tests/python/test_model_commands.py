@@ -87,7 +87,7 @@ def test_info(device, folder, capsys):
     printed = run(capsys, "info", folder, "--scheme", "int8", "--device", device).out
     assert "Qwen3ForCausalLM with 8 ScaledLinear" in printed
     assert "fused decoder" in printed
-    assert ("runs the Hopper kernels" in printed) or device == "cpu"
+    assert re.search(r"cuda:0 .* runs the \w+ kernels", printed) or device == "cpu"
     assert "built with" in run(capsys, "info").out
 
 

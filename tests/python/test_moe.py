@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantern
+from cards import only_hopper
 from expert_cases import BATCHES, FORMATS, fp8_case, random_case, random_input
 from quantern import Overlap
 from schemas import Recorder, assert_schema_and_fake_hold
@@ -251,6 +252,7 @@ def test_threads_and_streams_equal_serial(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 64])
+@only_hopper
 def test_decoding_takes_two_gemms_and_a_sum(tokens):
     layer = random_case("block", 128, "cuda").layer
     inputs = random_input(tokens, 8, 128, "cuda")
@@ -262,6 +264,7 @@ def test_decoding_takes_two_gemms_and_a_sum(tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 100, 5000])
+@only_hopper
 def test_scratch_follows_the_pairs_and_not_the_experts(tokens):
     layer = random_case("block", 512, "cuda", 256, 128).layer
     inputs = random_input(tokens, 4, 512, "cuda", 256)

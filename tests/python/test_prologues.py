@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 import prologue_reference as reference
 import quantern
+from cards import LARGEST_HADAMARD
 from prologue_reference import assert_within
 from row_cases import PROLOGUES, prologue_case, quantizer_case
-from tensors import Guarded, activations, assert_same_bits, bits, strided_copies
+from tensors import Guarded, activations, assert_same_bits, bits, refuses, strided_copies
 
 WIDTHS = st.integers(0, 700) | st.sampled_from([128, 1536, 4096, 7168, 18432, 40_001])
 GATES = {
@@ -129,6 +130,10 @@ def test_reference_matrices_are_hadamard():
 
 @pytest.mark.parametrize("block", HADAMARD_BLOCKS)
 def test_hadamard(device, any_dtype, block):
+    if device == "cuda" and block > LARGEST_HADAMARD:
+        with refuses(f"block_size is {block}, expected one whose FP32 values fit"):
+            quantern.hadamard(activations(1, block, device=device, dtype=any_dtype))
+        return
     for rows, blocks, misalignment in [
         (5, 1, 0),
         (3, 3, 1),

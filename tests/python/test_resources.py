@@ -1,20 +1,15 @@
-import os
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 import quantern
+from cards import only_hopper
 from quantern.nn import Fp8BlockLinear
 from row_cases import PROLOGUES, prologue_case
-from tensors import activations, peak_bytes, weights
-
-
-def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+from tensors import activations, peak_bytes, resident_bytes, weights
 
 
 def test_a_million_calls_leak_nothing(device):
@@ -31,6 +26,7 @@ def test_a_million_calls_leak_nothing(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 1000])
+@only_hopper
 def test_memory_is_the_output_and_the_quantized_input(tokens):
     layer = Fp8BlockLinear.from_quantized(*weights(256, 4096, "cuda"))
     x = activations(tokens, 4096 + 64, device="cuda")[:, :4096]
@@ -69,6 +65,7 @@ def test_row_ops_allocate_only_their_outputs(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 512])
+@only_hopper
 def test_weight_only_memory_is_the_output(tokens):
     layout = quantern.Awq()
     weight = layout.quantize(activations(256, 4096, device="cuda"))

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quantern
+from cards import only_hopper
 from quantern import Overlap
 from reference import FP8
 from scaled_cases import SCHEMES, as_gemm, assert_product, random_gemm, random_layer
@@ -253,6 +254,7 @@ def test_past_two_to_the_31_elements():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 512])
+@only_hopper
 def test_a_call_allocates_its_output_and_at_most_the_quantized_input(tokens):
     x, layer = activations(tokens, 4096, device="cuda"), random_layer(2048, 4096, "cuda", "fp8")
     extra = peak_bytes(lambda: layer(x)) - tokens * 2048 * 2

@@ -3,11 +3,11 @@
 // merges the CTA's results for it; in one CTA that warp also merges the cluster's.
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
 #include <numbers>
 
 #include "device/attention/new_token.cuh"
 #include "device/attention/tiles.cuh"
+#include "device/cluster.cuh"
 #include "runtime/device.h"
 
 namespace quantern {
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarpSize)
   const int query_head = head * problem.group + first_member + min(warp, heads - 1);
   const float scale = problem.softmax_scale * std::numbers::log2e_v<float>;
 
-  cute::cluster_arrive_relaxed();  // No CTA writes to one that has yet to start.
+  arrive_in_cluster();  // No CTA writes to one that has yet to start.
   await_weights(params.overlap);
   release_successor(params.overlap);
   const int length = problem.lengths(0, sequence);
@@ -103,14 +103,13 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarpSize)
 
   const int owner = warp & (splits - 1);
   Result* const inbox = memory.of_ctas + warp - owner;
-  cute::cluster_wait();
+  await_cluster();
   if (warp < heads) {
     const auto own = merged<kWidth, kAttentionWarps>(
         kAttentionWarps, [&](int index) -> const Result& { return memory.of_warps[index][warp]; });
-    publish(*static_cast<Result*>(__cluster_map_shared_rank(inbox + rank, owner)), own.peak,
-            own.sum, own.totals);
+    publish(*in_cta(inbox + rank, owner), own.peak, own.sum, own.totals);
   }
-  cute::cluster_sync();
+  sync_cluster();
 
   if (warp >= heads || rank != owner) return;
   auto whole = merged<kWidth, kMaxClusterSize + 1>(splits + 1, [&](int index) -> const Result& {

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cfloat>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "attention/problem.h"
 #include "device/vector.cuh"
+#include "device/warp_mma.cuh"
 
 namespace quantern {
 
@@ -78,11 +78,9 @@ class CacheTiles {
 
   __device__ static void multiply(float* sums, uint32_t left_low, uint32_t left_high,
                                   uint32_t right_low, uint32_t right_high) {
-    using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-    float unused[2];
-    Mma::fma(sums[0], sums[1], unused[0], unused[1], left_low, 0, left_high, 0, right_low,
-             right_high, sums[0], sums[1], 0, 0);
+    float rows[4] = {sums[0], sums[1]};
+    multiply_add<T>(rows, {left_low, 0, left_high, 0}, right_low, right_high);
+    sums[0] = rows[0], sums[1] = rows[1];
   }
 
   /// Rows past the length may hold NaN, so they are not read.

@@ -5,6 +5,7 @@
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "device/async_copy.cuh"
 #include "device/gemm/ring.cuh"
 #include "numerics/divisor.h"
 #include "ptx/instructions.cuh"
@@ -175,20 +176,6 @@ inline CacheHint weight_cache_hint(int tokens, int tile_tokens) {
   const bool read_once =
       tokens <= tile_tokens || (tokens <= kFewTokens && tokens % tile_tokens == 0);
   return read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-}
-
-/// Starts copying 16 bytes, or zeros unless they exist.
-__device__ __forceinline__ void copy_chunk(SharedAddress target, const uint8_t* source,
-                                           bool exists) {
-  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*reinterpret_cast<const uint4*>(source),
-                                                     *shared_at<uint4>(target), exists);
-}
-
-/// Starts copying one scale or other 4-byte value, or zero unless `exists`.
-template <class T>
-__device__ __forceinline__ void load_scale(const T* source, SharedAddress target,
-                                           bool exists = true) {
-  cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<T>::copy(*source, *shared_at<T>(target), exists);
 }
 
 }  // namespace quantern

@@ -7,6 +7,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 
+#include "device/gemm/fragment.cuh"
 #include "device/thread.cuh"
 #include "gemm/tiling.h"
 
@@ -15,22 +16,9 @@ namespace quantern {
 /// The wgmma instructions that make up 128 bytes of K.
 inline constexpr int kMmaSteps = 4;
 
-/// A thread's share of a 64 x kColumns wgmma result: two rows, and two of every 8 columns.
-template <int kColumns, class T = float>
-struct Fragment {
-  static constexpr int kOctets = kColumns / 8;
-  T values[kColumns / 2];
-
-  __device__ T& at(int octet, int half, int odd) { return values[4 * octet + 2 * half + odd]; }
-};
-
 /// The row, within its warpgroup's 64, of a thread's `half` of a Fragment.
 __device__ __forceinline__ int fragment_row(int half) {
   return threadIdx.x % kWarpgroupSize / kWarpSize * kWarpRows + half * 8 + lane_index() / 4;
-}
-
-__device__ __forceinline__ int fragment_column(int octet, int odd) {
-  return octet * 8 + lane_index() % 4 * 2 + odd;
 }
 
 /// Rows of one K block in shared memory, as wgmma's matrix descriptor.
@@ -84,9 +72,6 @@ struct SharedOperands {
 };
 
 using Fp8Code = cute::float_e4m3_t;
-
-template <class Code>
-using SumOf = std::conditional_t<std::is_same_v<Code, int8_t>, int32_t, float>;
 
 /// Past a mainloop, sums of either type travel as the bits of floats.
 template <class Sum>
@@ -169,20 +154,6 @@ template <int kLater = 0, int kColumns, class T>
 __device__ __forceinline__ void finish_block(Fragment<kColumns, T>& sums) {
   cute::warpgroup_wait<kLater>();
   for (T& value : sums.values) cute::warpgroup_fence_operand(value);
-}
-
-/// Adds a block's scaled sums to FP32 totals, since FP8 wgmma keeps only about 13 bits. Both
-/// kernels round the same way here, which the batch-invariant mode relies on.
-template <int kTotalColumns, int kColumns, class ColumnScale>
-__device__ __forceinline__ void promote(Fragment<kTotalColumns>& totals, int first_column,
-                                        Fragment<kColumns>& sums, const float (&row_scales)[2],
-                                        ColumnScale column_scale) {
-#pragma unroll
-  for (int i = 0; i < kColumns / 2; ++i) {
-    const float scale = row_scales[i / 2 % 2] * column_scale(i / 4, i % 2);
-    float& total = totals.values[first_column / 2 + i];
-    total = fmaf(sums.values[i], scale, total);
-  }
 }
 
 }  // namespace quantern

@@ -3,27 +3,15 @@
 // Warps, in order:
 //   eight math warps  each takes 64 latent columns, as keys and as values, and 8 rotated ones
 //   four loaders      each fills one octet of every stage; ring.cuh gives the barrier protocol
-// A tile's partial scores meet in shared memory, where each thread then weighs two. The math warps
-// wait for the previous kernel before they load their queries.
+// The math warps wait for the previous kernel before they load their queries.
 #pragma once
 
 #include "device/gemm/window.cuh"
-#include "device/mla/narrow_operands.cuh"
+#include "device/mla/narrow_math.cuh"
 
 namespace quantern {
 
-inline constexpr int kNarrowMathWarps = kLatentWidth / kPartWidth;
 inline constexpr int kNarrowThreads = (kNarrowMathWarps + kNarrowOctets) * kWarpSize;
-
-/// Math warp w weighs rows w and w + 8. Its lanes have [octet][pair of tokens][which of the rows].
-struct alignas(16) NarrowExchange {
-  /// From each warp to each, padded to spread over the banks. A warp's outputs leave through its
-  /// own.
-  float2 scores[kNarrowMathWarps][kNarrowMathWarps][kWarpSize + 8];
-  uint32_t weights[kNarrowOctets / 2][kWarpSize][4];  ///< As mma takes them.
-  RowEnd ends[kOctet][2];
-  float factors[kOctet][2];
-};
 
 /// What precedes the stages in shared memory.
 struct alignas(kSwizzleBytes) NarrowHead {
@@ -71,16 +59,12 @@ class NarrowKernel {
 
  private:
   using NamedBarrier = cutlass::arch::NamedBarrier;
-  using Scores = typename Operands::Scores;
-  using Totals = typename Operands::Totals;
   static constexpr int kTokens = kNarrowTile.tokens;
-  using Softmax = RunningSoftmax<2, kWarpSize>;
 
   __device__ NarrowExchange& exchange(int later = 0) const {
     return shared_at<NarrowHead>(shared_address(0))->exchanges[turn_ ^ later];
   }
   __device__ static void sync() { NamedBarrier::sync(kNarrowMathWarps * kWarpSize, 0); }
-  __device__ static int row_of(int half) { return half * kOctet + lane_index() / 4; }
 
   __device__ void load(Pieces<kNarrowTile>& pieces) {
     const int octet = warp_ - kNarrowMathWarps;
@@ -104,19 +88,9 @@ class NarrowKernel {
   }
 
   __device__ void attend(const Pieces<kNarrowTile>& pieces) {
-    const MlaProblem& problem = params_.problem;
-    const PieceRows rows = pieces.rows();
-    Operands operands(problem, pieces.piece().sequence, rows, warp_);
-    const float value_scale = cache_scale(problem);
-    const float scale = score_scale(problem) * value_scale;
-    // The thread's own two scores of a tile are hidden from this token on.
-    const int limit = pinned(pieces.piece().length.tokens -
-                             problem.hidden_from(rows.first + warp_ + lane_index() % 2 * kOctet) -
-                             (lane_index() & -2));
-    Softmax softmax;
-    Totals totals{};
+    NarrowMath<T, kFp8> math(params_, pieces, warp_);
     ring_.wait_full();
-    share(operands.score(ring_.codes()));
+    math.share_scores(exchange(1), ring_.codes());
     sync();
     // Each turn scores the next tile and weighs this one, with one barrier for both.
 #pragma unroll 1
@@ -124,94 +98,19 @@ class NarrowKernel {
       turn_ ^= 1;
       const Ring stage = ring_;
       ring_.advance();
-      const float2 scores = gather_scores();
+      const float2 scores = math.gather_scores(exchange());
       const bool is_last = token + kTokens == pieces.end_token();
       if (!is_last) {
         ring_.wait_full();
-        share(operands.score(ring_.codes()));
+        math.share_scores(exchange(1), ring_.codes());
       }
-      const typename Operands::Latents latents = operands.load_latents(stage.codes());
-      weigh(softmax, scores, scale, limit - token);
-      if (is_last) {
-        const RowEnd end = softmax.finish(value_scale);
-        if (lane_index() < 2) exchange().ends[warp_][lane_index()] = end;
-      }
+      const typename Operands::Latents latents = math.load_latents(stage.codes());
+      math.weigh(exchange(), scores, token, is_last);
       arrive_as_warp(stage.empty_barrier());
       sync();
-      add_tile(totals, latents);
+      math.add_tile(exchange(), latents);
     }
-    write(totals, PieceOutput<T>(params_, rows));
-  }
-
-  __device__ void share(Scores scores) const {
-#pragma unroll
-    for (int octet = 0; octet < kNarrowOctets; ++octet) {
-      const float* const values = &scores.at(octet, 0, 0);
-      *reinterpret_cast<float4*>(
-          &exchange(1).scores[warp_][lane_index() / 4][octet * kOctet + lane_index() % 4 * 2]) = {
-          values[0], values[1], values[2], values[3]};
-    }
-  }
-
-  __device__ float2 gather_scores() const {
-    float2 parts[kNarrowMathWarps];
-#pragma unroll
-    for (int warp = 0; warp < kNarrowMathWarps; ++warp)
-      parts[warp] = exchange().scores[warp][warp_][lane_index()];
-#pragma unroll
-    for (int i = kNarrowMathWarps - 1; i > 0; --i) {
-      float2& sum = parts[i & (i - 1)];
-      sum = {sum.x + parts[i].x, sum.y + parts[i].y};
-    }
-    return parts[0];
-  }
-
-  __device__ void weigh(Softmax& softmax, float2 products, float scale, int visible) const {
-    const int lane = lane_index();
-    float scores[] = {fmaf(products.x, scale, visible > 0 ? 0 : -kHiding),
-                      fmaf(products.y, scale, visible > 1 ? 0 : -kHiding)};
-    const float factor = softmax.template absorb<2>([&](int i) -> float& { return scores[i]; });
-    exchange().weights[lane / 16][warp_ * 4 + lane / 2 % 4][lane / kOctet % 2 * 2 + lane % 2] =
-        narrow_pair(scores[0], scores[1], kDTypeOf<typename Operands::Value>);
-    if (lane < 2) exchange().factors[warp_][lane] = factor;
-  }
-
-  __device__ void add_tile(Totals& totals, const typename Operands::Latents& latents) const {
-    const auto factors = *reinterpret_cast<const float2*>(exchange().factors[lane_index() / 4]);
-    uint4 weights[2];
-    for (int step = 0; step < 2; ++step)
-      weights[step] = *reinterpret_cast<const uint4*>(&exchange().weights[step][lane_index()]);
-#pragma unroll
-    for (int i = 0; i < kPartWidth / 2; ++i)
-      totals.values[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
-    Operands::add(totals, weights, latents);
-  }
-
-  __device__ void write(Totals& totals, const PieceOutput<T>& output) const {
-    auto* const staging =
-        reinterpret_cast<uint32_t(*)[kPartWidth / 2 + 4]>(exchange().scores[warp_]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float factor = output.template end_row<2 * Totals::kOctets, 1>(
-          row_of(half), exchange().ends[lane_index() / 4][half], warp_,
-          [&](int i) { return totals.at(i / 2, half, i % 2); });
-#pragma unroll
-      for (int i = 0; i < Totals::kOctets; ++i) {
-        const auto [place, values] = Operands::output_pair(totals, half, i);
-        staging[row_of(half)][place] =
-            narrow_pair(values.x * factor, values.y * factor, output.dtype());
-      }
-    }
-    __syncwarp();
-    constexpr int kLanes = kPartWidth / kVector;
-    constexpr int kRowsAtOnce = kWarpSize / kLanes;
-    const int row = lane_index() / kLanes;
-    output.template store<kNarrowTile.rows / kRowsAtOnce, kRowsAtOnce>(
-        row, warp_ * kPartWidth + lane_index() % kLanes * kVector, [&](int i) {
-          return __cvta_generic_to_shared(
-              &staging[row + i * kRowsAtOnce][lane_index() % kLanes * 4]);
-        });
-    __syncwarp();
+    math.write(exchange());
   }
 
   const DecodeParams& params_;

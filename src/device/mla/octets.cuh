@@ -131,11 +131,6 @@ __device__ __forceinline__ void arrive_as_warp(uint64_t* barrier) {
   LocalRelease{}(barrier);
 }
 
-/// FP16 takes one instruction for two codes, and keeps their NaNs.
-__device__ __forceinline__ uint32_t widen_codes(uint16_t codes) {
-  return reinterpret_bits<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3));
-}
-
 __device__ __forceinline__ uint4 widen_codes(uint32_t low, uint32_t high) {
   return {widen_codes(low), widen_codes(low >> 16), widen_codes(high), widen_codes(high >> 16)};
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cub/block/block_scan.cuh>
-#include <cute/arch/cluster_sm90.hpp>
 
+#include "device/cluster.cuh"
 #include "device/thread.cuh"
 #include "moe/plan.h"
 
@@ -58,9 +58,7 @@ class PairSort {
 #pragma unroll
       for (int rank = 0; rank < kMaxClusterSize; ++rank) {
         if (rank >= ctas || expert >= experts_) continue;
-        const Counters* counters =
-            ctas == 1 ? counters_
-                      : static_cast<const Counters*>(__cluster_map_shared_rank(counters_, rank));
+        const Counters* counters = ctas == 1 ? counters_ : in_cta(counters_, rank);
         const int counted = counters[expert].own;
         pairs += counted;
         earlier += rank < blockIdx.x ? counted : 0;

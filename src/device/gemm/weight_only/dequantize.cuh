@@ -54,6 +54,24 @@ class Dequantizer {
     return step % (kBlock / 16 / kGroups) == 0;
   }
 
+  /// For `channel` and the one 8 further on.
+  template <class Reader>
+  __device__ static float2 total_scales(const Reader& reader, int channel) {
+    return kWhat == Scaled::kTotals ? reader.channel_scales(channel)
+                                    : float2{kShrinkage, kShrinkage};
+  }
+
+  /// Of a Fragment. This rounds on its own, so that all kernels do the same, whatever they add
+  /// next.
+  template <int kCount>
+  __device__ static void scale_totals(float (&totals)[kCount], float2 scales) {
+    if constexpr (kWhat == Scaled::kTotals || kShrinkage != 1) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        totals[i] = __fmul_rn(totals[i], i / 2 % 2 == 0 ? scales.x : scales.y);
+    }
+  }
+
   __device__ void enter(const GroupBits& group) {
     wide_scales_ = kNative ? widen_pair(group.scales.x, kDTypeOf<T>) : group.wide_scales();
     scales_ = kNative ? pair_of(group.scales.x) : narrowed(wide_scales_);
@@ -142,7 +160,7 @@ class Dequantizer {
   }
 
   __device__ Pair from_fp8(uint16_t codes, int half) const {
-    const __half2 halves = __nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3);
+    const __half2 halves = reinterpret_bits<__half2>(widen_codes(codes));
     if constexpr (kWhat != Scaled::kWeightsWidely && kIsHalf) {
       return halves;
     } else {

@@ -29,10 +29,7 @@ __device__ __forceinline__ void multiply_blocks(Fragment<kColumns>& totals, Dequ
   const auto promote_sums = [&] {
     promote(totals, 0, sums, {sum_scales.x, sum_scales.y}, [](int, int) { return 1.0F; });
   };
-  constexpr bool kScalesTotals = Dequantize::kScaled == Scaled::kTotals;
-  const float2 total_scales = kScalesTotals
-                                  ? reader.channel_scales(channel)
-                                  : float2{Dequantize::kShrinkage, Dequantize::kShrinkage};
+  const float2 total_scales = Dequantize::total_scales(reader, channel);
   for (float& value : sums.values) cute::warpgroup_fence_operand(value);
 
   // Codes are fetched a batch ahead. The last block fetches its own first ones again, which spares
@@ -92,14 +89,7 @@ __device__ __forceinline__ void multiply_blocks(Fragment<kColumns>& totals, Dequ
   tokens.release_before(0);
   if constexpr (kScalesSums) promote_sums();
 
-  if constexpr (kScalesTotals || Dequantize::kShrinkage != 1) {
-    // This rounds on its own, so that both kernels do the same, whatever they add next.
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) {
-      totals.values[i] =
-          __fmul_rn(totals.values[i], i / 2 % 2 == 0 ? total_scales.x : total_scales.y);
-    }
-  }
+  Dequantize::scale_totals(totals.values, total_scales);
 }
 
 }  // namespace quantern

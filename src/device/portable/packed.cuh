@@ -1,0 +1,71 @@
+// A strip of weight-only weights. Their records suit mma.sync as they do wgmma.
+#pragma once
+
+#include "device/gemm/weight_only/packed.cuh"
+#include "device/portable/strip.cuh"
+
+namespace quantern {
+
+template <class Dequantize>
+class PackedStrip {
+ public:
+  using Source = PackedSource;
+  using Sum = float;
+  static constexpr bool kBlockScales = false;
+
+  __device__ PackedStrip(const PortableParams<Source>& params, StripPlace place)
+      : source_(params.source),
+        reader_(source_, 0),
+        start_(source_.bytes + params.gemm.weights.start(place.expert, place.part) +
+               source_.layout.record(place.channel / kStripChannels, 0) + lane_index() * kChunk),
+        // A strip past the weight keeps stale bytes, which reach only outputs that are dropped.
+        left_(place.channel < source_.layout.channels
+                  ? source_.layout.record_bytes - lane_index() * kChunk
+                  : 0),
+        total_scales_(Dequantize::total_scales(reader_, place.channel + lane_index() / 4)) {}
+
+  __device__ void load(SharedAddress record, int block) const {
+    constexpr int kAtOnce = kWarpSize * kChunk;
+    const uint8_t* const source = start_ + block * source_.block_bytes;
+    // The codes, and then their groups.
+#pragma unroll
+    for (int offset = 0; offset <= Dequantize::kBits / 2 * kAtOnce; offset += kAtOnce) {
+      if (offset < left_)
+        copy_bytes(record + lane_index() * kChunk + offset, source + offset, kChunk);
+    }
+  }
+
+  template <int kColumns>
+  __device__ void multiply(Fragment<kColumns>& totals, const StripStage& stage) const {
+    Dequantize dequantize;
+    uint32_t words[2][Dequantize::kBits];
+    for (int part = 0; part < 2; ++part) reader_.load_codes(words[part], stage.record, part);
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      if (Dequantize::kScaled != Scaled::kTotals && Dequantize::starts_group(2 * quarter))
+        dequantize.enter(reader_.group<Dequantize>(stage.record, quarter));
+      uint32_t rows[2][4];
+      for (int step = 0; step < 2; ++step)
+        dequantize.step(rows[step], words[quarter / 2], quarter % 2 * 2 + step);
+
+#pragma unroll
+      for (int octet = 0; octet < totals.kOctets; ++octet)
+        multiply_steps<typename Dequantize::Value>(&totals.at(octet, 0, 0), rows, stage, octet,
+                                                   quarter);
+    }
+  }
+
+  template <int kColumns>
+  __device__ void finish(Fragment<kColumns>& totals) const {
+    Dequantize::scale_totals(totals.values, total_scales_);
+  }
+
+ private:
+  const PackedSource& source_;
+  PackedSource::Reader reader_;
+  const uint8_t* start_;
+  int left_;
+  float2 total_scales_;
+};
+
+}  // namespace quantern

@@ -1,0 +1,32 @@
+// Every GEMM, dense or of experts, as the portable kernel sees it.
+#pragma once
+
+#include "moe/problem.h"
+
+namespace quantern {
+
+/// A dense weight is a lone expert. Unless it is packed, its width counts bytes.
+struct PortableGemm {
+  ExpertWeights weights;
+  Rows tokens;         ///< Aligned and evenly spaced: codes, or 16-bit values.
+  Rows block_scales;   ///< Of the tokens, if the weights have scales of blocks too.
+  TotalScales totals;  ///< Its channels' scales are those of the first part of expert 0.
+  GemmOutput out;
+  void* partials = nullptr;  ///< [splits, tokens, channels] sums, if K is split.
+  TileTable table;           ///< Absent for a dense GEMM.
+  Divisor by_pairs_per_row{1};
+
+  [[nodiscard]] constexpr bool of_experts() const { return table.count != nullptr; }
+  /// Experts' tokens and outputs include a shard's padding. Others start past it.
+  [[nodiscard]] constexpr int first_token_byte() const {
+    return of_experts() ? 0 : weights.k_offset;
+  }
+  [[nodiscard]] constexpr int first_output() const { return of_experts() ? 0 : weights.n_offset; }
+};
+
+PortableGemm as_portable(const BlockFp8Problem& problem);
+PortableGemm as_portable(const ScaledProblem& problem);
+PortableGemm as_portable(const WeightOnlyProblem& problem);
+PortableGemm as_portable(const ExpertGemm& gemm);
+
+}  // namespace quantern
