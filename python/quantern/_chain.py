@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from quantern._gradients import call
 from quantern._library import ops
 
 ROW_OP = ops.row_op.default
@@ -86,7 +87,8 @@ def _encode(steps: tuple[_Step, ...], inputs: int, kept: frozenset[Result]) -> l
 
 
 def run_step(op: Any, *arguments: Any) -> Sequence[Tensor]:
-    return op(*arguments) if op is ROW_OP else [op(*arguments)]
+    results = call(op, *arguments)
+    return results if op is ROW_OP else [results]
 
 
 def _read(kind: str, words: Iterator[int], slots: dict[int, Tensor]) -> Any:

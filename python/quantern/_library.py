@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quantern import _flags
+from quantern._gradients import refuse_traced_gradients
 from quantern._outputs import row_op_outputs, rows_like
 
 torch.ops.load_library(str(resources.files("quantern") / "libquantern_torch.so"))
@@ -157,3 +158,8 @@ def _mla_decode(q_nope: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 @torch.library.register_fake("quantern::block_fp8_linear_out")
 def _into_outputs(*arguments: object) -> None:
     _check_one_device(*arguments)
+
+
+for _name in torch._C._dispatch_get_all_op_names():
+    if _name.startswith("quantern::") and _name != "quantern::no_gradient":
+        refuse_traced_gradients(getattr(ops, _name.removeprefix("quantern::")).default)

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from quantern import _library
+from quantern._gradients import call
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
 
@@ -35,5 +36,5 @@ def attention_step(
     """
     out = q.new_empty(q.shape) if out is None else out
     new_token = (q, k, v, cos, sin, q_norm, k_norm)
-    _step(out, keys, values, *new_token, lengths, eps, softmax_scale, gemm_flags(overlap))
+    call(_step, out, keys, values, *new_token, lengths, eps, softmax_scale, gemm_flags(overlap))
     return out

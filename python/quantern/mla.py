@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from quantern import _flags, _library
+from quantern._gradients import call
 from quantern._outputs import LATENT_WIDTH, ROPE_WIDTH
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
@@ -37,11 +38,11 @@ def mla_decode(
     flags = gemm_flags(overlap) + (_flags.CAUSAL if causal else 0)
     arguments = (q_nope, q_pe, cache, cache_scale, page_table, lengths, softmax_scale, flags)
     if out is None:
-        results: tuple[Tensor, Tensor] = _decode(*arguments)
+        results: tuple[Tensor, Tensor] = call(_decode, *arguments)
         return results
     if isinstance(out, Tensor):
         raise ValueError("out is one tensor, expected a pair: the output and the LSE")
-    _library.ops.mla_decode_out(*out, *arguments)
+    call(_library.ops.mla_decode_out.default, *out, *arguments)
     return out
 
 
@@ -58,4 +59,4 @@ def write_mla_cache(
 
     A slot outside the cache, such as -1, is skipped.
     """
-    _write(cache, cache_scale, latent, rope, slots, _flags.of_overlap(overlap))
+    call(_write, cache, cache_scale, latent, rope, slots, _flags.of_overlap(overlap))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from quantern import _flags, _library
+from quantern._gradients import call
 from quantern._outputs import check_activation_dtype
 from quantern.ops import check_out_dtype, gemm_flags
 from quantern.options import Overlap
@@ -37,7 +38,7 @@ def route(
     flags = (
         _flags.of_overlap(overlap) + _SCORINGS[scoring] + (_flags.RENORMALIZE if renormalize else 0)
     )
-    weights, ids = _top_k(logits, bias, top_k, groups, top_groups, scale, flags)
+    weights, ids = call(_top_k, logits, bias, top_k, groups, top_groups, scale, flags)
     return ids, weights
 
 
@@ -72,9 +73,9 @@ def fp8_moe(
         gemm_flags(overlap, power_of_two_scales),
     )
     if out is None:
-        result: Tensor = MOE(*arguments)
+        result: Tensor = call(MOE, *arguments)
         return result
-    _library.ops.moe_out(out, *arguments)
+    call(_library.ops.moe_out.default, out, *arguments)
     return out
 
 
@@ -104,8 +105,16 @@ def grouped_gemm(
     Rows whose id names no expert, such as -1, are not written.
     """
     out = _grouped_output(a, weight, out_dtype, out)
-    _library.ops.grouped_gemm_out(
-        out, a, a_scale, weight, weight_scale, expert_ids, 0, gemm_flags(overlap)
+    call(
+        _library.ops.grouped_gemm_out.default,
+        out,
+        a,
+        a_scale,
+        weight,
+        weight_scale,
+        expert_ids,
+        0,
+        gemm_flags(overlap),
     )
     return out
 
@@ -128,7 +137,15 @@ def masked_grouped_gemm(
     """
     out = _grouped_output(a, weight, out_dtype, out)
     flags = gemm_flags(overlap) + _flags.MASKED
-    _library.ops.grouped_gemm_out(
-        out, a, a_scale, weight, weight_scale, masked_m, expected_m, flags
+    call(
+        _library.ops.grouped_gemm_out.default,
+        out,
+        a,
+        a_scale,
+        weight,
+        weight_scale,
+        masked_m,
+        expected_m,
+        flags,
     )
     return out

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from quantern import _flags, _library, options
+from quantern._gradients import call
 from quantern._outputs import check_activation_dtype
 from quantern.options import Overlap
 
@@ -53,9 +54,9 @@ def block_fp8_gemm(
     operands = (a, a_scale, weight, weight_scale, bias, n_offset, k_offset)
     flags = gemm_flags(overlap) + output_flags(out_dtype, out, bias)
     if out is None:
-        result: Tensor = _gemm(*operands, flags)
+        result: Tensor = call(_gemm, *operands, flags)
         return result
-    _library.ops.block_fp8_gemm_out(out, *operands, flags)
+    call(_library.ops.block_fp8_gemm_out.default, out, *operands, flags)
     return out
 
 
@@ -74,7 +75,17 @@ def block_fp8_linear(
     """Return the bits of `quantize_group_fp8` then `block_fp8_gemm`, in the dtype of `x`."""
     flags = gemm_flags(overlap, power_of_two_scales)
     if out is None:
-        result: Tensor = _linear(x, weight, weight_scale, bias, n_offset, k_offset, flags)
+        result: Tensor = call(_linear, x, weight, weight_scale, bias, n_offset, k_offset, flags)
         return result
-    _library.ops.block_fp8_linear_out(out, x, weight, weight_scale, bias, n_offset, k_offset, flags)
+    call(
+        _library.ops.block_fp8_linear_out.default,
+        out,
+        x,
+        weight,
+        weight_scale,
+        bias,
+        n_offset,
+        k_offset,
+        flags,
+    )
     return out

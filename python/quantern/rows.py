@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from quantern import _flags, _library
+from quantern._gradients import call
 from quantern._outputs import BLOCK, output_dtypes
 from quantern.options import Overlap
 from quantern.quantizers import PerGroup, PerToken, Quantizer, ScaleLayout, group_extents
@@ -61,11 +62,13 @@ def _run(
     written: Sequence[Tensor]
     if out is not None:
         written = _written(out, flags)
-        _row_op_out(*(*written, None, None)[:3], residual, *arguments)
+        call(_row_op_out, *(*written, None, None)[:3], residual, *arguments)
     elif residual is not None:
-        written = _row_op_residual(residual, *arguments)[: 3 if flags & _flags.ZERO_POINTS else 2]
+        written = call(_row_op_residual, residual, *arguments)[
+            : 3 if flags & _flags.ZERO_POINTS else 2
+        ]
     else:
-        written = _row_op(*arguments)
+        written = call(_row_op, *arguments)
     if quantizer is None:
         return written[0]
     if flags & _flags.STATIC_SCALES and given is not None:
@@ -210,7 +213,7 @@ def dequantize(
     if dtype not in _flags.OUTPUT_DTYPES:
         raise ValueError(f"dtype is {dtype}, expected torch.bfloat16, float16 or float32")
     flags = _flags.OUTPUT_DTYPES[dtype] + _flags.of_overlap(overlap)
-    out: Tensor = _dequantize(
-        codes, scales, zero_points, *group_extents(group_shape), offset, flags
+    out: Tensor = call(
+        _dequantize, codes, scales, zero_points, *group_extents(group_shape), offset, flags
     )
     return out

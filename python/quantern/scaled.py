@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from quantern import _flags, _library
+from quantern._gradients import call
 from quantern.ops import check_out_dtype, gemm_flags, output_flags
 from quantern.options import Overlap
 
@@ -34,9 +35,9 @@ def scaled_gemm(
     operands = (a, a_scale, a_zero_point, weight, weight_scale, weight_sums, bias)
     flags = gemm_flags(overlap) + output_flags(out_dtype, out, bias)
     if out is None:
-        result: Tensor = _gemm(*operands, flags)
+        result: Tensor = call(_gemm, *operands, flags)
         return result
-    _library.ops.scaled_gemm_out(out, *operands, flags)
+    call(_library.ops.scaled_gemm_out.default, out, *operands, flags)
     return out
 
 
@@ -58,9 +59,9 @@ def scaled_linear(
     """
     operands = (x, input_scale, input_zero_point, weight, weight_scale, weight_sums, bias)
     if out is None:
-        result: Tensor = _linear(*operands, gemm_flags(overlap))
+        result: Tensor = call(_linear, *operands, gemm_flags(overlap))
         return result
-    _library.ops.scaled_linear_out(out, *operands, gemm_flags(overlap))
+    call(_library.ops.scaled_linear_out.default, out, *operands, gemm_flags(overlap))
     return out
 
 
@@ -86,8 +87,8 @@ def linear(
         raise ValueError(f"out_dtype is {out_dtype}, expected {x.dtype} or torch.float32")
     if out is None:
         wide = _flags.FLOAT32_OUTPUT if out_dtype == torch.float32 else 0
-        result: Tensor = _unquantized(x, weight, bias, gemm_flags(overlap) + wide)
+        result: Tensor = call(_unquantized, x, weight, bias, gemm_flags(overlap) + wide)
         return result
     check_out_dtype(out_dtype, out)
-    _library.ops.linear_out(out, x, weight, bias, gemm_flags(overlap))
+    call(_library.ops.linear_out.default, out, x, weight, bias, gemm_flags(overlap))
     return out

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantern._gradients import call
 from quantern.moe import MOE
 from quantern.nn._stored import K_STEP
 from quantern.ops import gemm_flags
@@ -48,7 +49,7 @@ class Experts(torch.nn.Module):
         weights, format_ = self._weights()
         routing = self._buffers["expert_map"], self.shared_experts
         flags = gemm_flags(overlap, self.power_of_two_scales)
-        out: Tensor = MOE(x, topk_ids, topk_weights, *weights, *routing, format_, flags)
+        out: Tensor = call(MOE, x, topk_ids, topk_weights, *weights, *routing, format_, flags)
         return out
 
     def extra_repr(self) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantern._chain import LINEAR
+from quantern._gradients import call
 from quantern._outputs import BLOCK, ceil_div
 from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias, rows_of, split_rows
 from quantern.nn._stored import K_STEP, StoredLinear
@@ -145,7 +146,7 @@ class Fp8BlockLinear(StoredLinear):
         return *weights, self.n_offset, self.k_offset
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = LINEAR(
-            x, *self.operands(), gemm_flags(Overlap.NONE, self.power_of_two_scales)
+        out: Tensor = call(
+            LINEAR, x, *self.operands(), gemm_flags(Overlap.NONE, self.power_of_two_scales)
         )
         return out

@@ -10,6 +10,7 @@ from quantern._chain import (
     CHAIN,
     Chain,
 )
+from quantern._gradients import call
 from quantern._outputs import (
     check_activation_dtype,
 )
@@ -33,7 +34,7 @@ class _Fused(torch.nn.Module):
             raise ValueError("residual is given, expected a NormLinear among the layers to add it")
         if chain:
             kept = [out] if residual is None else [summed, out]
-            *sums, out = CHAIN(chain.inputs, chain.program(kept))
+            *sums, out = call(CHAIN, chain.inputs, chain.program(kept))
             summed = sums[0] if sums else None
         return out if residual is None else (out, summed)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantern._chain import SCALED_LINEAR
+from quantern._gradients import call
 from quantern.nn._merging import check_alike, joined_bias, rows_of, split_rows
 from quantern.nn._stored import StoredLinear
 from quantern.ops import gemm_flags
@@ -148,7 +149,7 @@ class ScaledLinear(StoredLinear):
         return [buffers[name] for name in _OPERANDS]
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = SCALED_LINEAR(x, *self.operands(), gemm_flags(Overlap.NONE))
+        out: Tensor = call(SCALED_LINEAR, x, *self.operands(), gemm_flags(Overlap.NONE))
         return out
 
     def extra_repr(self) -> str:

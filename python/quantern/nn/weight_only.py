@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quantern._chain import WEIGHT_ONLY
+from quantern._gradients import call
 from quantern._outputs import ACTIVATION_DTYPES, check_activation_dtype
 from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias, rows_of, split_rows
 from quantern.ops import gemm_flags
@@ -116,7 +117,7 @@ class WeightOnlyLinear(torch.nn.Module):
         return buffers["packed"], buffers["order"], buffers["bias"], *self._format
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = WEIGHT_ONLY(x, *self.operands(), gemm_flags(Overlap.NONE))
+        out: Tensor = call(WEIGHT_ONLY, x, *self.operands(), gemm_flags(Overlap.NONE))
         return out
 
     def extra_repr(self) -> str:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from quantern import _library
+from quantern._gradients import call
 from quantern.ops import gemm_flags
 from quantern.options import Overlap
 from quantern.weight_only.packed import PackedWeight
@@ -23,9 +24,9 @@ def weight_only_linear(
     """Return `x @ weight.dequantize().T + bias`, in the dtype of `x`."""
     arguments = (x, weight.data, weight.order, bias, *weight.format, gemm_flags(overlap))
     if out is None:
-        result: Tensor = _linear(*arguments)
+        result: Tensor = call(_linear, *arguments)
         return result
-    _library.ops.weight_only_linear_out(out, *arguments)
+    call(_library.ops.weight_only_linear_out.default, out, *arguments)
     return out
 
 
@@ -43,7 +44,7 @@ def awq_linear(
     """The same on the tensors of an AutoAWQ checkpoint, for callers that do not repack."""
     arguments = (x, qweight, scales, qzeros, bias, group_size, gemm_flags(overlap))
     if out is None:
-        result: Tensor = _awq(*arguments)
+        result: Tensor = call(_awq, *arguments)
         return result
-    _library.ops.awq_linear_out(out, *arguments)
+    call(_library.ops.awq_linear_out.default, out, *arguments)
     return out
