@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantern
+from attention_cases import attention_case, check_attention, prepared
 from schemas import Recorder, assert_schema_and_fake_hold
 from tensors import (
     Guarded,
@@ -13,69 +14,6 @@ from tensors import (
     refuses,
     strided_copies,
 )
-
-
-def case(lengths, heads, cache_heads, width, device, dtype=torch.bfloat16, norms=True, room=3):
-    """q, k and v are columns of one tensor. The caches hold NaN past each length."""
-    sequences, capacity = len(lengths), max(lengths, default=0) + room
-    qkv = activations(sequences, heads + 2 * cache_heads, width, device=device, dtype=dtype)
-    angles = 6 * torch.rand(sequences, width, device=device)
-    arguments = dict(zip("qkv", qkv.split([heads, cache_heads, cache_heads], 1), strict=True))
-    arguments |= {"cos": angles.cos().to(dtype), "sin": angles.sin(), "softmax_scale": 0.07}
-    arguments["lengths"] = torch.tensor(lengths, dtype=torch.int32, device=device)
-    guards = []
-    for name, gap in (("keys", 0), ("values", 8)):
-        strides = (cache_heads * capacity * (width + gap), capacity * (width + gap), width + gap, 1)
-        guards.append(Guarded((sequences, cache_heads, capacity, width), dtype, device, strides))
-        arguments[name] = guards[-1].tensor
-        for row, length in zip(arguments[name], lengths, strict=True):
-            row[:, : max(length, 0)].normal_()
-    if norms:
-        arguments["q_norm"] = (1 + torch.rand(width, device=device)).to(dtype)
-        arguments["k_norm"] = 1 + torch.rand(width, device=device)
-    return arguments, guards
-
-
-def prepared(arguments, name):
-    heads = arguments[name].double()
-    if (weight := arguments.get(f"{name}_norm")) is not None:
-        heads = heads * weight / (heads.square().mean(-1, keepdim=True) + 1e-6).sqrt()
-    low, high = heads.chunk(2, -1)
-    terms = (
-        heads * arguments["cos"][:, None],
-        torch.cat([-high, low], -1) * arguments["sin"][:, None],
-    )
-    rounding = torch.finfo(arguments[name].dtype).eps / 2
-    values = sum(terms)
-    return values, rounding * values.abs() + 1e-6 * sum(map(abs, terms)) + 1e-7
-
-
-def check(arguments, guards):
-    q, keys, values = arguments["q"], arguments["keys"], arguments["values"]
-    before = keys.clone(), values.clone()
-    out = Guarded(q.shape, q.dtype, q.device)
-    quantern.attention_step(**arguments, out=out.tensor)
-    (queries, query_errors), (key, key_error) = (prepared(arguments, name) for name in "qk")
-    rounding, group = torch.finfo(q.dtype).eps / 2, q.shape[1] // keys.shape[1]
-    for index, length in enumerate(arguments["lengths"].tolist()):
-        assert ((keys[index, :, length] - key[index]).abs() <= key_error[index]).all()
-        before[0][index, :, length] = keys[index, :, length]
-        before[1][index, :, length] = arguments["v"][index]
-        seen, rows = (
-            cache[index, :, : length + 1].double().repeat_interleave(group, 0) for cache in before
-        )
-        scale = arguments["softmax_scale"]
-        weights = (scale * queries[index, :, None] @ seen.mT).softmax(-1)
-        expected = weights @ rows
-        # A score's error moves the result towards its token. Weights are rounded for the product.
-        drift = scale * query_errors[index, :, None] @ seen.abs().mT
-        bound = (weights * drift) @ (rows - expected).abs() + rounding * (weights @ rows.abs())
-        bound += rounding * expected.abs() + 1e-6
-        assert ((out.tensor[index, :, None] - expected).abs() <= bound).all()
-    assert_same_bits((keys, values), before)
-    for guard in (out, *guards):
-        guard.assert_guards_intact()
-    return out.tensor
 
 
 @settings(max_examples=30)
@@ -88,25 +26,29 @@ def check(arguments, guards):
     room=st.integers(1, 20),
 )
 def test_any_shape(device, dtype, lengths, cache_heads, group, width, norms, room):
-    check(*case(lengths, group * cache_heads, cache_heads, width, device, dtype, norms, room))
+    check_attention(
+        *attention_case(
+            lengths, group * cache_heads, cache_heads, width, device, dtype, norms, room
+        )
+    )
 
 
 @pytest.mark.parametrize(
     "lengths", [[5000], [1023, 1024, 1025], [700, 0] * 4, [130, 16, 15, 17] * 4, [260] * 40]
 )
 def test_every_cluster_size_and_several_tiles_for_a_warp(device, lengths):
-    check(*case(lengths, 16, 4, 128, device))
+    check_attention(*attention_case(lengths, 16, 4, 128, device))
 
 
 def test_one_large_score_takes_all_weight(device):
-    arguments, guards = case([200], 2, 1, 64, device, norms=False)
+    arguments, guards = attention_case([200], 2, 1, 64, device, norms=False)
     arguments["keys"][0, 0, 77] = 500 * prepared(arguments, "q")[0][0, 0]
-    assert_same_bits(check(arguments, guards)[0, 0], arguments["values"][0, 0, 77])
+    assert_same_bits(check_attention(arguments, guards)[0, 0], arguments["values"][0, 0, 77])
 
 
 @pytest.mark.parametrize("length", [-1, 12, 2**40])
 def test_a_length_outside_the_cache_gives_nan_and_writes_nothing(device, length):
-    arguments, guards = case([9, 9], 4, 2, 64, device)
+    arguments, guards = attention_case([9, 9], 4, 2, 64, device)
     before = arguments["keys"][0].clone(), arguments["values"][0].clone()
     arguments["lengths"] = torch.tensor([length, 9], device=device)
     out = quantern.attention_step(**arguments)
@@ -118,7 +60,7 @@ def test_a_length_outside_the_cache_gives_nan_and_writes_nothing(device, length)
 
 
 def test_strides_change_no_bit(device):
-    arguments, _ = case([40, 7], 6, 6, 64, device)
+    arguments, _ = attention_case([40, 7], 6, 6, 64, device)
     expected = quantern.attention_step(**arguments)
     for name in "qkv":
         for copy in strided_copies(arguments[name]).values():
@@ -130,7 +72,7 @@ def test_strides_change_no_bit(device):
 
 
 def test_batch_invariance(device, batch_invariant):
-    arguments, _ = case([1500] + [30] * 39, 8, 4, 64, device)
+    arguments, _ = attention_case([1500] + [30] * 39, 8, 4, 64, device)
     alone = {
         name: value[:1] if torch.is_tensor(value) and len(value) == 40 else value
         for name, value in arguments.items()
@@ -139,7 +81,7 @@ def test_batch_invariance(device, batch_invariant):
 
 
 def test_schema_and_compiling(device):
-    arguments, _ = case([20, 3], 4, 2, 64, device)
+    arguments, _ = attention_case([20, 3], 4, 2, 64, device)
     fresh = {name: arguments[name].nan_to_num() for name in ("keys", "values")}
     with Recorder() as recorder:
         expected = quantern.attention_step(**arguments)
@@ -168,21 +110,21 @@ def test_schema_and_compiling(device):
     ],
 )
 def test_refusals(device, name, change, message):
-    arguments, _ = case([5, 2], 4, 2, 64, device)
+    arguments, _ = attention_case([5, 2], 4, 2, 64, device)
     arguments[name] = change(arguments.get(name))
     before, out = arguments["values"].clone(), Guarded((2, 4, 64), torch.bfloat16, device)
     with refuses(message):
         quantern.attention_step(**arguments, out=out.tensor)
     out.assert_unwritten()
     assert_same_bits(arguments["values"], before)
-    arguments, _ = case([5, 2], 4, 2, 64, device)
+    arguments, _ = attention_case([5, 2], 4, 2, 64, device)
     with refuses("keys overlaps values"):
         quantern.attention_step(**arguments | {"values": arguments["keys"]})
 
 
 @pytest.mark.gpu
 def test_chained_between_its_producer_and_its_reader():
-    arguments, _ = case([600, 33], 8, 2, 128, "cuda")
+    arguments, _ = attention_case([600, 33], 8, 2, 128, "cuda")
     first, last = (activations(*shape, device="cuda") / 50 for shape in ((1536, 4096), (512, 1024)))
     overlaps = (
         quantern.Overlap.EARLY_SUCCESSOR,
@@ -204,7 +146,7 @@ def test_chained_between_its_producer_and_its_reader():
 @pytest.mark.gpu
 @pytest.mark.large
 def test_a_cache_past_2_to_the_31_elements():
-    arguments, _ = case([50, 50], 4, 2, 128, "cuda")
+    arguments, _ = attention_case([50, 50], 4, 2, 128, "cuda")
     expected = quantern.attention_step(**arguments)
     for name in ("keys", "values"):
         large = arguments[name].new_empty(2, 2, 2**23 + 8, 128)
