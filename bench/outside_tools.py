@@ -13,6 +13,7 @@ import math
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -52,19 +53,16 @@ def with_autoawq(scheme: str, samples: list[list[int]], folder: Path) -> Any:
     from awq import AutoAWQForCausalLM
     from awq.modules.linear import gemm
 
-    gemm.TRITON_AVAILABLE &= torch.cuda.is_available()  # It does not look for a GPU itself.
-
     model = AutoAWQForCausalLM.from_pretrained(MODEL, torch_dtype=torch.float32)
     config = {"w_bit": 4, "q_group_size": GROUP_SIZE, "zero_point": True, "version": "GEMM"}
-    model.quantize(
-        AutoTokenizer.from_pretrained(MODEL),
-        config,
-        calib_data=samples[:2],
-        max_calib_seq_len=WINDOW,
-        apply_clip=False,
-    )
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    options = {"calib_data": samples[:2], "max_calib_seq_len": WINDOW, "apply_clip": False}
+    # Its search keeps the original weights by `cpu()`, which on the CPU copies nothing.
+    with mock.patch.object(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu", copy=True)):
+        model.quantize(tokenizer, config, **options)
     model.model.half()
     model.save_quantized(str(folder))
+    gemm.TRITON_AVAILABLE &= torch.cuda.is_available()  # It does not look for a GPU itself.
     return model.model  # Loading it again would need a GPU, or Intel's extension.
 
 

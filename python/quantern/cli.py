@@ -76,6 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="time a layer, and generate text with a small model")
     demo.add_argument("--model", default=DEMO_MODEL, help=f"an unquantized one: {_MODEL_HELP}")
 
+    for command in (generate, check, info):
+        command.add_argument(
+            "--dtype", choices=("bfloat16", "float16"), help="default: the checkpoint's"
+        )
     for command in (generate, check, info, bench):
         command.add_argument(
             "--scheme", help="quantize first: fp8-block, fp8-dynamic, int8, w8a16 or w4a16"

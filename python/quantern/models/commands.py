@@ -1,6 +1,7 @@
 """The commands that load a model. Text and results go to stdout, and the rest to stderr."""
 
 import argparse
+import math
 import sys
 import time
 from collections import Counter
@@ -53,6 +54,7 @@ def _load(name: str, scheme: str | None, arguments: argparse.Namespace) -> Any:
         name,
         scheme,
         device=arguments.device,
+        dtype=arguments.dtype,
         fast_decoding=True,
         trust_remote_code=arguments.trust_remote_code,
     )
@@ -122,6 +124,8 @@ def run_check(arguments: argparse.Namespace) -> None:
     print(f"Its perplexity        {quality.reference_perplexity:.4f}")
     print(f"KL divergence         {quality.divergence:.5f} nats a token")
     print(f"Same first choice     {quality.agreement:.1%}")
+    if math.isnan(quality.perplexity) and model.dtype == torch.float16:
+        _note("The model may overflow float16; try --dtype bfloat16.")
 
 
 def run_info(arguments: argparse.Namespace) -> None:
