@@ -25,16 +25,22 @@ __global__ void __launch_bounds__(kThreads) sum_splits(const __grid_constant__ S
   release_successor(params.overlap);
   if (!channel.exists()) return;
   channel.load(0);
+  const TotalScales& totals = params.gemm.totals;
+  const auto scales = totals.channels.present() ? totals.token(token) : TotalScales::Token{};
   Sum total = 0;
 #pragma unroll 1
   for (int first = 0; first < params.splits; first += kLoadsAtOnce) {
     Sum terms[kLoadsAtOnce];
 #pragma unroll
     for (int i = 0; i < kLoadsAtOnce; ++i)
-      terms[i] = first + i < params.splits ? __ldcg(&channel.partial(first + i, token)) : 0;
-    for (const Sum term : terms) total += term;
+      terms[i] = __ldcg(&channel.partial(min(first + i, params.splits - 1), token));
+      // In a tree. Given a chain, ptxas would wait for each load before it starts the next.
+#pragma unroll
+    for (int i = kLoadsAtOnce - 1; i > 0; --i)
+      terms[i & (i - 1)] += first + i < params.splits ? terms[i] : 0;
+    total += terms[0];
   }
-  channel.write(token, token, [&](int /*part*/) { return total; });
+  channel.write(token, scales, [&](int /*part*/) { return total; });
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ inline constexpr int kMaxPortableWarps = 8;
 inline constexpr int kMaxPortableStages = 8;
 inline constexpr int kMaxPortableColumns = 64;
 /// What shared memory holds of each of a tile's tokens, in front of the stages.
-inline constexpr int kTileTokenBytes = 24;
+inline constexpr int kTileTokenBytes = 32;
 
 /// The tiles of tokens.
 struct TokenTiles {

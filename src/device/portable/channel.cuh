@@ -31,16 +31,16 @@ class OutputChannel {
     return static_cast<Sum*>(gemm_.partials)[row * gemm_.out.channels + column_];
   }
 
-  /// `total(part)` is of row `source` of the tokens. It goes to row `target`.
+  /// `total(part)` is of a token with these scales.
   template <class Total>
-  __device__ void write(int source, int target, Total total) const {
+  __device__ void write(int target, TotalScales::Token token, Total total) const {
     const GemmOutput& out = gemm_.out;
     const auto code = [&](float value) { return uint16_t(narrow_pair(value, 0, out.dtype)); };
     const auto rounded = [&](float value) { return widen(code(value), out.dtype); };
-    float value = value_of(total(0), source, 0) + widen(bias_, out.dtype);
+    float value = value_of(total(0), token, 0) + widen(bias_, out.dtype);
     if (gemm_.weights.gated()) {
       value = rounded(activate<Activation::kSilu>(rounded(value))) *
-              rounded(value_of(total(1), source, 1));
+              rounded(value_of(total(1), token, 1));
     }
     if (out.wide) {
       out.wide_value(target, column_) = value;
@@ -50,9 +50,8 @@ class OutputChannel {
   }
 
  private:
-  __device__ float value_of(Sum total, int source, int part) const {
+  __device__ float value_of(Sum total, TotalScales::Token token, int part) const {
     if (!gemm_.totals.channels.present()) return total;
-    const TotalScales::Token token = gemm_.totals.token(source);
     const float sum =
         std::is_same_v<Sum, float> ? float(total) : centered(total, token.zero_point, weight_sum_);
     return scaled(sum, token.scale, scales_[part]);

@@ -15,19 +15,27 @@ class DirectStrip {
 
   __device__ DirectStrip(const PortableParams<Source>& params, StripPlace place)
       : weights_(params.gemm.weights),
-        row_(place.channel - weights_.n_offset + lane_index() / kRowLanes),
-        column_(lane_index() % kRowLanes * kChunk - weights_.k_offset),
-        start_(weights_.codes + weights_.start(place.expert, place.part) +
-               row_ * weights_.row_stride + column_) {}
+        step_(params.tiling.k_groups * kBlock),
+        column_(place.first_block * kBlock + lane_index() % kRowLanes * kChunk -
+                weights_.k_offset) {
+    const int row = place.channel - weights_.n_offset + lane_index() / kRowLanes;
+    next_ = weights_.codes + weights_.start(place.expert, place.part) + row * weights_.row_stride +
+            column_;
+    for (int i = 0; i < kLoads; ++i)
+      rows_ |= (unsigned(row + i * kRowsAtOnce) < unsigned(weights_.channels)) << i;
+    rows_ = pinned(rows_);
+  }
 
-  __device__ void load(SharedAddress record, int block) const {
-    const bool has_column = unsigned(column_ + block * kBlock) < unsigned(weights_.width);
+  __device__ void load(SharedAddress record) {
+    const int rows = unsigned(column_) < unsigned(weights_.width) ? rows_ : 0;
+    const uint8_t* source = next_;
 #pragma unroll
-    for (int row = 0; row < kStripChannels; row += kRowsAtOnce) {
-      const bool exists = has_column && unsigned(row_ + row) < unsigned(weights_.channels);
-      copy_bytes(record + swizzled(row * kBlock + lane_index() * kChunk, kBlock),
-                 start_ + row * weights_.row_stride + block * kBlock, exists ? kChunk : 0);
+    for (int i = 0; i < kLoads; ++i, source += kRowsAtOnce * weights_.row_stride) {
+      copy_bytes(record + swizzled((i * kWarpSize + lane_index()) * kChunk, kBlock), source,
+                 (rows >> i & 1) * kChunk);
     }
+    column_ += step_;
+    next_ += step_;
   }
 
   template <int kColumns>
@@ -62,13 +70,15 @@ class DirectStrip {
   static constexpr bool kIsFp8 = std::is_same_v<Code, __nv_fp8_e4m3>;
   static constexpr int kRowLanes = kBlock / kChunk;
   static constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
+  static constexpr int kLoads = kStripChannels / kRowsAtOnce;
 
   __device__ static float load_float(SharedAddress address) { return *shared_at<float>(address); }
 
   const ExpertWeights& weights_;
-  int row_;
+  int step_;
   int column_;
-  const uint8_t* start_;
+  const uint8_t* next_;
+  int rows_ = 0;  ///< A bit for each of the lane's that exists.
 };
 
 }  // namespace quantern

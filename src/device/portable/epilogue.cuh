@@ -32,14 +32,19 @@ class PortableEpilogue {
     __syncthreads();
     if (!channel_.exists()) return;
     const int shift = log2_of(tile_channels_);
+    const int first = threadIdx.x >> shift;
+    const int step = blockDim.x >> shift;
+    if (tiling_.splits > 1) {
+      const int origin = TileTokens::record(0).target;
 #pragma unroll 4
-    for (int token = threadIdx.x >> shift; token < tokens; token += blockDim.x >> shift) {
+      for (int token = first; token < tokens; token += step)
+        channel_.partial(blockIdx.y, origin + token) = staged(0, token, own_channel());
+      return;
+    }
+#pragma unroll 1
+    for (int token = first; token < tokens; token += step) {
       const TileToken& own = TileTokens::record(token);
-      if (tiling_.splits > 1) {
-        channel_.partial(blockIdx.y, own.target) = staged(0, token, own_channel());
-      } else {
-        channel_.write(own.source, own.target, [&](int part) { return total_of(token, part); });
-      }
+      channel_.write(own.target, own.scales, [&](int part) { return total_of(token, part); });
     }
   }
 

@@ -18,9 +18,11 @@ __device__ __forceinline__ void multiply_tile(const PortableParams<typename Stri
   const int group = warp >> log2_of(tiling.strips);
   const int part_strips = weights.gated() ? tiling.strips / 2 : tiling.strips;
   const int first_channel = channel_tile * part_strips * kStripChannels;
+  const int first_block = blockIdx.y * tiling.split_blocks;
   const StripPlace place{tile.expert, own_strip >= part_strips,
-                         first_channel + (own_strip & (part_strips - 1)) * kStripChannels};
-  const Strip strip(params, place);
+                         first_channel + (own_strip & (part_strips - 1)) * kStripChannels,
+                         first_block + group};
+  Strip strip(params, place);
   PortableEpilogue<typename Strip::Sum> epilogue(params.gemm, tiling, first_channel,
                                                  part_strips * kStripChannels);
   // A narrow tile has the registers to spare its end this wait.
@@ -28,7 +30,6 @@ __device__ __forceinline__ void multiply_tile(const PortableParams<typename Stri
   if (kLoadsEarly) epilogue.load_channel(tile.expert);
   const TileTokens tokens(params.gemm, tiling, tile);
 
-  const int first_block = blockIdx.y * tiling.split_blocks;
   const int end_block = min(first_block + tiling.split_blocks, weights.blocks());
   const int record = warp * tiling.record_bytes;
   const int weight_scale = tiling.scales_at() + 4 * (tiling.k_groups * kColumns + warp);
@@ -46,7 +47,7 @@ __device__ __forceinline__ void multiply_tile(const PortableParams<typename Stri
   int loaded = first_block;
   const auto load_stage = [&] {
     const int block = loaded + group;
-    if (block < end_block) strip.load(empty + record, block);
+    if (block < end_block) strip.load(empty + record);
     if (loaded < end_block) tokens.load(empty, loaded);
     if (Strip::kBlockScales && loaded < end_block) {
       tokens.load_scales(empty, loaded);

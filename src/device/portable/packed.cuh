@@ -16,23 +16,26 @@ class PackedStrip {
   __device__ PackedStrip(const PortableParams<Source>& params, StripPlace place)
       : source_(params.source),
         reader_(source_, 0),
-        start_(source_.bytes + params.gemm.weights.start(place.expert, place.part) +
-               source_.layout.record(place.channel / kStripChannels, 0) + lane_index() * kChunk),
+        next_(source_.bytes + params.gemm.weights.start(place.expert, place.part) +
+              source_.layout.record(place.channel / kStripChannels, place.first_block) +
+              lane_index() * kChunk),
+        step_(pinned(params.tiling.k_groups * source_.block_bytes)),
         // A strip past the weight keeps stale bytes, which reach only outputs that are dropped.
-        left_(place.channel < source_.layout.channels
-                  ? source_.layout.record_bytes - lane_index() * kChunk
-                  : 0),
+        left_(pinned(place.channel < source_.layout.channels
+                         ? source_.layout.record_bytes - lane_index() * kChunk
+                         : 0)),
         total_scales_(Dequantize::total_scales(reader_, place.channel + lane_index() / 4)) {}
 
-  __device__ void load(SharedAddress record, int block) const {
+  __device__ void load(SharedAddress record) {
     constexpr int kAtOnce = kWarpSize * kChunk;
-    const uint8_t* const source = start_ + block * source_.block_bytes;
+
     // The codes, and then their groups.
 #pragma unroll
     for (int offset = 0; offset <= Dequantize::kBits / 2 * kAtOnce; offset += kAtOnce) {
       if (offset < left_)
-        copy_bytes(record + lane_index() * kChunk + offset, source + offset, kChunk);
+        copy_bytes(record + lane_index() * kChunk + offset, next_ + offset, kChunk);
     }
+    next_ += step_;
   }
 
   template <int kColumns>
@@ -63,7 +66,8 @@ class PackedStrip {
  private:
   const PackedSource& source_;
   PackedSource::Reader reader_;
-  const uint8_t* start_;
+  const uint8_t* next_;
+  int64_t step_;
   int left_;
   float2 total_scales_;
 };

@@ -2,7 +2,7 @@
 //
 //   Source, Sum, kBlockScales
 //   Strip(params, place)
-//   load(record, block)              starts to copy a K block of its weights
+//   load(record)                     starts to copy its next K block
 //   multiply(totals, stage)          adds that block's products
 //   finish(totals)
 #pragma once
@@ -29,6 +29,7 @@ struct StripPlace {
   int expert;
   int part;
   int channel;  ///< The first, counted from the start of a shard's first block.
+  int first_block;
 };
 
 /// A warp's operands in a stage.

@@ -8,8 +8,8 @@ namespace quantern {
 struct TileToken {
   const uint8_t* bytes;
   const float* block_scales;
-  int source;  ///< Its row of the tokens.
-  int target;  ///< Its row of the output.
+  TotalScales::Token scales;  ///< They arrive with the first stage.
+  int target;                 ///< Its row of the output.
 };
 static_assert(sizeof(TileToken) == kTileTokenBytes);
 
@@ -25,9 +25,17 @@ class TileTokens {
       const int target =
           gemm.of_experts() ? gemm.table.order[tile.first + token] : tile.first + token;
       const int source = gemm.by_pairs_per_row.divide(target);
-      record(token) = {
-          static_cast<const uint8_t*>(gemm.tokens.data) + source * gemm.tokens.strides[0] * element,
-          &gemm.block_scales.at<const float>(source, 0), source, target};
+      TileToken& own = record(token);
+      own.bytes =
+          static_cast<const uint8_t*>(gemm.tokens.data) + source * gemm.tokens.strides[0] * element;
+      own.target = target;
+      if (gemm.block_scales.present())
+        own.block_scales = &gemm.block_scales.at<const float>(source, 0);
+      if (const TotalScales& totals = gemm.totals; totals.channels.present()) {
+        load_scale(&totals.tokens[source], __cvta_generic_to_shared(&own.scales.scale));
+        load_scale(&totals.zero_points[source], __cvta_generic_to_shared(&own.scales.zero_point),
+                   totals.zero_points.present());
+      }
     }
     const int shift = log2_of(tiling.k_groups * tiling.block_bytes / kChunk);
     first_ = threadIdx.x >> shift;
