@@ -30,7 +30,6 @@ __device__ __forceinline__ void load_pieces(const DecodeParams& params, int warp
   await_weights(params.overlap);
   release_successor(params.overlap);
   WidePieces pieces(params);
-  cute::cluster_wait();
   if (warp >= kLoaderWarps) return await_inputs();
   Loader loader(params, warp);
 #pragma unroll 1
@@ -46,14 +45,13 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   const int warp = warp_index();
   Loader::Stages::initialize(warp, params.paired);
   cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
   if (warp < kValueWarps) {
     if (params.has_map && threadIdx.x == 0) cute::prefetch_tma_descriptor(&params.map);
     set_registers<kValueRegisters>();
-    cute::cluster_wait();
     ValueWarp<T, Loader>(params, warp).run();
   } else if (warp < kValueWarps + kScoreWarps) {
     set_registers<kScoreRegisters>();
-    cute::cluster_wait();
     ScoreWarp<T, Loader>(params, warp - kValueWarps).run();
   } else {
     set_registers<kRegistersPerSm / kWarpgroupSize - 2 * kValueRegisters - kScoreRegisters>();
