@@ -31,7 +31,7 @@ def main(folder, case, quantization=None):
             harness.hidden_states(config, model, torch.ones(1, 1, dtype=torch.int64))
     names = (event.name.partition("::") for event in profile.events())
     calls = collections.Counter(name for space, _, name in names if space == "quantern")
-    compiled = compilation_counter.num_backend_compilations > 0
+    compiled = compilation_counter.num_inductor_compiles > 0
     (Path(folder) / "result").write_text(json.dumps({"calls": calls, "compiled": compiled}))
 
 

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
 import quantern
+from quantern._gradients import call
 from quantern._outputs import BLOCK, WHOLE
 from quantern.moe import MOE
 from quantern.nn._stored import K_STEP
@@ -183,7 +184,8 @@ class QuanternWeightOnlyMoEMethod(_MoEMethod):
     ) -> Tensor:
         gate_up, down = (getattr(layer, name) for name in self.names)
         experts = gate_up, None, down, None, layer.expert_map, 0, self.formats
-        out: Tensor = MOE(x, topk_ids, topk_weights, *experts, gemm_flags(quantern.Overlap.NONE))
+        flags = gemm_flags(quantern.Overlap.NONE)
+        out: Tensor = call(MOE, x, topk_ids, topk_weights, *experts, flags)
         return out
 
 
