@@ -42,6 +42,14 @@ def _tensors_in(values: Any) -> list[Tensor]:
     return [values] if isinstance(values, Tensor) else []
 
 
+def _may_record(result: Tensor) -> bool:
+    """Torch refuses a history of writes to a parameter, or to a part from `split`."""
+    views = torch._C._autograd
+    if result._is_view() and views._get_creation_meta(result) != views.CreationMeta.DEFAULT:
+        return False
+    return result.is_floating_point() and not (result.is_leaf and result.requires_grad)
+
+
 def _below_autograd(op: Any, *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         results = op(*arguments)
@@ -49,7 +57,7 @@ def _below_autograd(op: Any, *arguments: Any) -> Any:
     if sources and torch.is_grad_enabled():
         declared = zip(op._schema.arguments, arguments, strict=True)
         for result in _tensors_in([results, [given for own, given in declared if own.is_write]]):
-            if result.is_floating_point() and not (result.is_leaf and result.requires_grad):
+            if _may_record(result):
                 _Refusal.apply(result, op.name(), *sources)
     return results
 

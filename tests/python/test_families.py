@@ -85,7 +85,7 @@ def test_calls_keep_no_memory(device, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FAMILIES)
 def test_running_out_of_memory_and_going_on(name):
-    layer, x = FAMILIES[name]("cuda"), activations(2**15, WIDTH, device="cuda")
+    layer, x = FAMILIES[name]("cuda"), activations(1, WIDTH, device="cuda").expand(2**17, -1)
     expected = layer(x[:70])
     torch.cuda.empty_cache()
     before, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
@@ -135,3 +135,10 @@ def test_also_through_weights_outputs_and_compiled_code(device, backend):
         out = (torch.compile(run, backend=backend) if backend else run)()
         with refuses("has no gradient"):
             (out.float().sum() + weight.sum()).backward()
+
+
+def test_a_parameter_does_not_stop_writes_to_parts_of_a_tensor(device):
+    x, weight = activations(3, WIDTH, device=device), torch.ones(WIDTH, device=device)
+    for part in (x.new_empty(6, WIDTH).chunk(2)[1], x.new_empty(6, WIDTH)[3:]):
+        quantern.rms_norm(x, torch.nn.Parameter(weight), out=part)
+        assert_same_bits((part + 0).detach(), quantern.rms_norm(x))
