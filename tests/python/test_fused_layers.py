@@ -147,3 +147,10 @@ def test_chained_equals_unchained_over_ten_thousand_replays(tokens):
     for _ in range(10_000):
         graph.replay()
     assert differences == 0
+
+
+def test_an_unquantized_linear_joins_in(device):
+    x, weight = activations(3, 256, device=device), activations(256, device=device)
+    plain = torch.nn.Linear(256, 40, device=device, dtype=x.dtype)
+    expected = quantern.linear(quantern.rms_norm(x, weight), plain.weight, plain.bias)
+    assert_same_bits(NormLinear(weight, plain)(x), expected.detach())
