@@ -23,6 +23,10 @@ Tensor gemm_op(const Tensor& a, const Tensor& a_scale, const Tensor& weight,
                int64_t k_offset, int64_t flags) {
   BlockFp8Gemm call{input_view("a", a), input_view("a_scale", a_scale),
                     weight_of(weight, weight_scale, bias, n_offset, k_offset)};
+  if (has(flags, kTransposedWeight)) {
+    transpose(call.weight.codes);
+    transpose(call.weight.scales);
+  }
   return run_into_new_tensor(call, call.a, call.weight.codes.shape[0], output_dtype(flags), flags);
 }
 

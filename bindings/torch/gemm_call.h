@@ -2,11 +2,19 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 
 #include "options.h"
 #include "quantern/gemm.h"
 
 namespace quantern::binding {
+
+/// For vLLM's [K, N] weights: a transposed view costs 2 µs in Python. The core refuses other ranks.
+inline void transpose(TensorView& matrix) {
+  if (matrix.rank != 2) return;
+  std::swap(matrix.shape[0], matrix.shape[1]);
+  std::swap(matrix.strides[0], matrix.strides[1]);
+}
 
 /// The workspace goes back to torch's allocator at once, which reuses it in stream order.
 template <class Call>

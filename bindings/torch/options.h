@@ -34,6 +34,7 @@ enum Flag : int64_t {
   kRenormalize = 1 << 22,
   kMasked = 1 << 23,
   kCausal = 1 << 24,
+  kTransposedWeight = 1 << 25,
 };
 
 /// Whether any of `wanted` is set.

@@ -33,6 +33,7 @@ Tensor gemm_op(const Tensor& a, const Tensor& a_scale, const OptionalTensor& a_z
                const OptionalTensor& bias, int64_t flags) {
   ScaledGemm call =
       gemm_call(a, a_scale, a_zero_point, weight_of(weight, weight_scale, weight_sums, bias));
+  if (has(flags, kTransposedWeight)) transpose(call.weight.codes);
   return run_into_new_tensor(call, call.a, call.weight.codes.shape[0], output_dtype(flags), flags);
 }
 

@@ -56,6 +56,11 @@ def _dequantize(codes: Tensor, scales: Tensor, zero_points: Tensor | None, *opti
     return codes.new_empty(codes.shape, dtype=_flags.output_dtype(options[-1]))
 
 
+def _product(a: Tensor, weight: Tensor, flags: int) -> Tensor:
+    channels = weight.shape[1 if flags & _flags.TRANSPOSED_WEIGHT else 0]
+    return rows_like(a, channels, _flags.output_dtype(flags))
+
+
 @torch.library.register_fake("quantern::block_fp8_gemm")
 def _gemm(
     a: Tensor,
@@ -68,7 +73,7 @@ def _gemm(
     flags: int,
 ) -> Tensor:
     _check_one_device(a, a_scale, weight, weight_scale, bias)
-    return rows_like(a, weight.shape[0], _flags.output_dtype(flags))
+    return _product(a, weight, flags)
 
 
 @torch.library.register_fake("quantern::block_fp8_linear")
@@ -103,7 +108,7 @@ def _scaled_gemm(
     a: Tensor, a_scale: Tensor, a_zero_point: Tensor | None, weight: Tensor, *arguments: Any
 ) -> Tensor:
     _check_one_device(a, a_scale, a_zero_point, weight, *arguments)
-    return rows_like(a, weight.shape[0], _flags.output_dtype(arguments[-1]))
+    return _product(a, weight, arguments[-1])
 
 
 @torch.library.register_fake("quantern::scaled_linear")

@@ -9,6 +9,8 @@ from torch import Tensor
 import quantern
 from quantern import PackedWeight, PerGroup, PerTensor, PerToken, Quantizer, Static, _library
 from quantern._chain import GEMM, SCALED_GEMM
+from quantern._flags import TRANSPOSED_WEIGHT
+from quantern._gradients import call
 from quantern._outputs import WHOLE, ceil_div
 from quantern.ops import gemm_flags, output_flags
 from quantern.weight_only.checks import FLOATS, check_tensor
@@ -251,11 +253,11 @@ def cutlass_scaled_mm(
     if a.ndim > 2:
         return _as_matrix(cutlass_scaled_mm, a, b, scale_a, scale_b, out_dtype, bias)
     bias = None if bias is None else _vector(bias)
-    flags = gemm_flags(_NO_OVERLAP) + output_flags(out_dtype, None, None)
+    flags = gemm_flags(_NO_OVERLAP) + output_flags(out_dtype, None, None) + TRANSPOSED_WEIGHT
     if scale_a.numel() not in (1, a.shape[0]) or scale_b.numel() not in (1, b.shape[1]):
-        product: Tensor = GEMM(a, scale_a, b.t(), scale_b.t(), bias, 0, 0, flags)
+        product: Tensor = call(GEMM, a, scale_a, b, scale_b, bias, 0, 0, flags)
         return product
-    out: Tensor = SCALED_GEMM(a, scale_a, None, b.t(), _column(scale_b), None, bias, flags)
+    out: Tensor = call(SCALED_GEMM, a, scale_a, None, b, _column(scale_b), None, bias, flags)
     return out
 
 
@@ -275,9 +277,9 @@ def cutlass_scaled_mm_azp(
     if azp is None:  # The sums are already multiplied by the zero point.
         azp = _one(a.device, torch.int32)
     bias = None if bias is None else _vector(bias)
-    flags = gemm_flags(_NO_OVERLAP) + output_flags(out_dtype, None, None)
-    weight = b.t(), _column(scale_b), _vector(azp_adj)
-    out: Tensor = SCALED_GEMM(a, scale_a, azp, *weight, bias, flags)
+    flags = gemm_flags(_NO_OVERLAP) + output_flags(out_dtype, None, None) + TRANSPOSED_WEIGHT
+    weight = b, _column(scale_b), _vector(azp_adj)
+    out: Tensor = call(SCALED_GEMM, a, scale_a, azp, *weight, bias, flags)
     return out
 
 
