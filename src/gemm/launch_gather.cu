@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm80.hpp>
 
+#include "device/architecture.cuh"
 #include "device/overlap.cuh"
 #include "device/vector.cuh"
 #include "gemm/backends.h"
@@ -14,6 +15,10 @@ namespace {
 constexpr int kDirectThreads = 128;
 constexpr int kMaxStagingThreads = 1024;
 constexpr int kStagingWords = 4;
+
+/// Other SMs hold only 1536 threads.
+constexpr int kStagingCtas =
+    kArchitecture == 80 || (kArchitecture >= 90 && kArchitecture < 110) ? 2 : 1;
 
 struct GatherParams {
   Overlap overlap;
@@ -94,7 +99,7 @@ __device__ void stage_row(const Rows& rows, int row, uint16_t* staged) {
 
 /// Reads whole rows of 16-bit values into shared memory, and picks from there. The grid is (sets of
 /// rows, parts).
-__global__ void __launch_bounds__(kMaxStagingThreads, 2)
+__global__ void __launch_bounds__(kMaxStagingThreads, kStagingCtas)
     gather_staged(const __grid_constant__ GatherParams params) {
   const int first_row = blockIdx.x * params.rows_per_cta;
   const int count = min(params.rows_per_cta, params.rows.count - first_row);
