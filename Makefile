@@ -7,11 +7,12 @@ BUILD_TOOLS := "scikit-build-core>=0.11" "cmake>=3.26" ninja "torch>=2.11" "nvid
 # Such as CMAKE_OPTIONS=-DQUANTERN_CUDA=OFF
 CMAKE_OPTIONS ?=
 EXTRAS = charts
+WHEEL_BUILD ?= build/release
 
 VLLM_VERSION ?= 0.36.0
 VLLM_VENV := build/vllm-$(VLLM_VERSION)
 
-.PHONY: install demo test test-vllm bench lint
+.PHONY: install demo test test-vllm bench lint wheel
 
 $(VENV)/.build-tools: Makefile
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
@@ -29,6 +30,12 @@ demo: install
 
 bench: install
 	$(VENV)/bin/quantern bench --csv bench/results/h100.csv --chart docs/speed.svg
+
+# With kernels for every supported card.
+wheel: $(VENV)/.build-tools
+	CMAKE_ARGS="-DQUANTERN_CUDA=ON -DQUANTERN_ARCHITECTURES=release $(CMAKE_OPTIONS)" \
+	  $(VENV)/bin/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist \
+	  --config-settings=build-dir=$(WHEEL_BUILD) .
 
 # The tests use only their packers, so they need neither their dependencies nor a place in .venv.
 # AutoGPTQ has no wheel for a Python after 3.11; its tests then say that they are skipped.

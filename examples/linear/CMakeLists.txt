@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.26)
+project(linear LANGUAGES CXX)
+
+find_package(quantern 0.1 REQUIRED)
+add_executable(linear linear.cpp)
+target_link_libraries(linear PRIVATE quantern::quantern)
+if(quantern_WITH_CUDA)
+  target_compile_definitions(linear PRIVATE WITH_CUDA)
+  target_link_libraries(linear PRIVATE CUDA::cudart_static)
+endif()
