@@ -1,7 +1,7 @@
 """Quantizes SmolLM2-135M-Instruct with an outside tool, and prints that tool's own perplexity.
 
     python bench/outside_tools.py SCHEME FOLDER
-    quantern check FOLDER --text FOLDER/text.txt
+    quantern check FOLDER --text FOLDER/text.txt --dtype bfloat16
 
 The tools pin different versions of transformers, so each needs an environment of its own. On two
 cores, GPTQModel needs GPTQMODEL_CPU_WORKERS=2. The text is the Python language reference, from the
@@ -51,7 +51,6 @@ def with_gptqmodel(scheme: str, samples: list[list[int]], folder: Path) -> Any:
 
 def with_autoawq(scheme: str, samples: list[list[int]], folder: Path) -> Any:
     from awq import AutoAWQForCausalLM
-    from awq.modules.linear import gemm
 
     model = AutoAWQForCausalLM.from_pretrained(MODEL, torch_dtype=torch.float32)
     config = {"w_bit": 4, "q_group_size": GROUP_SIZE, "zero_point": True, "version": "GEMM"}
@@ -62,8 +61,23 @@ def with_autoawq(scheme: str, samples: list[list[int]], folder: Path) -> Any:
         model.quantize(tokenizer, config, **options)
     model.model.half()
     model.save_quantized(str(folder))
-    gemm.TRITON_AVAILABLE &= torch.cuda.is_available()  # It does not look for a GPU itself.
-    return model.model  # Loading it again would need a GPU, or Intel's extension.
+    return dequantized_by_autoawq(model.model)
+
+
+def dequantized_by_autoawq(model: Any) -> Any:
+    """In BF16. Its own layers multiply in FP16, which on a CPU is too slow for the whole text."""
+    from awq.modules.linear.gemm import WQLinear_GEMM
+    from awq.utils.packing_utils import dequantize_gemm
+
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, WQLinear_GEMM):
+            values = dequantize_gemm(layer.qweight, layer.qzeros, layer.scales, 4, GROUP_SIZE)
+            linear = torch.nn.Linear(layer.in_features, layer.out_features, bias=False)
+            linear.weight.data = values.T.contiguous()
+            model.set_submodule(name, linear)
+    for parameter in model.parameters():  # The RoPE frequencies stay in FP32.
+        parameter.data = parameter.data.bfloat16()
+    return model
 
 
 TOOLS = {
