@@ -31,7 +31,7 @@ class _Refusal(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         likes = (upstream.new_empty(shape, dtype=dtype) for shape, dtype in context.sources)
         return None, None, *(_no_gradient(upstream, like, context.op_name) for like in likes)
 
@@ -69,6 +69,6 @@ def refuse_traced_gradients(op: Any) -> None:
 def call(op: Any, *arguments: Any) -> Any:
     """`op(*arguments)`. A backward pass that reaches its results raises an error."""
     is_tracked = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if is_tracked and torch._C._any_requires_grad(*arguments):  # type: ignore[attr-defined]
+    if is_tracked and torch._C._any_requires_grad(*arguments):
         return _below_autograd(op, *arguments)
     return op(*arguments)

@@ -23,9 +23,9 @@ class Planner {
 
   /// Tiles narrow until each SM has one, and the warps that this frees share K.
   [[nodiscard]] PortableTiling whole(bool may_share_k) const {
-    PortableTiling tiling = with_strips(kMaxPortableWarps);
-    while (tiling.strips > gemm_.weights.parts && ctas(tiling) < kFullWave * device_.sm_count)
-      tiling = with_strips(tiling.strips / 2);
+    int strips = widest();
+    while (strips > 1 && ctas(with_strips(strips)) < kFullWave * device_.sm_count) strips /= 2;
+    PortableTiling tiling = with_strips(strips);
     if (may_share_k) {
       tiling.k_groups = std::min<int>(kMaxPortableWarps / tiling.strips,
                                       static_cast<int>(std::bit_ceil<unsigned>(blocks_)));
@@ -35,7 +35,7 @@ class Planner {
 
   /// The widest tiles, with so many CTAs along K that each SM has two.
   [[nodiscard]] PortableTiling split() const {
-    PortableTiling tiling = with_strips(kMaxPortableWarps);
+    PortableTiling tiling = with_strips(widest());
     const int wanted = std::max(static_cast<int>(2 * device_.sm_count / ctas(tiling)), 1);
     tiling.split_blocks = std::max(ceil_div(blocks_, wanted), 2);
     tiling.splits = ceil_div(blocks_, tiling.split_blocks);
@@ -56,13 +56,16 @@ class Planner {
   }
 
  private:
+  [[nodiscard]] int widest() const { return kMaxPortableWarps / gemm_.weights.parts; }
+
+  /// With `strips` of each of the weight's parts.
   [[nodiscard]] PortableTiling with_strips(int strips) const {
     const ExpertWeights& weights = gemm_.weights;
     return {
         .columns = tiles_.columns,
         .token_tiles = tiles_.most,
-        .channel_tiles = ceil_div(weights.outputs(), strips / weights.parts * kStripChannels),
-        .strips = strips,
+        .channel_tiles = ceil_div(weights.outputs(), strips * kStripChannels),
+        .strips = strips * weights.parts,
         .split_blocks = blocks_,
         .record_bytes = weights.packed() ? weights.layout.record_bytes : kStripChannels * kBlock,
         .block_bytes = weights.packed() ? 2 * kBlock : kBlock,
