@@ -204,7 +204,7 @@ TEST(Plan, BatchInvariantSumsBlocksInSequence) {
 
 TEST(Plan, SelectsEveryCompiledVariant) {
   std::set<std::tuple<WeightKind, int, bool>> decode;
-  std::set<int> prefill;
+  std::set<std::pair<WeightKind, int>> prefill;
   std::set<int> packed_prefill;
   for (const GemmShape& shape : random_shapes(20000)) {
     const GemmPlan plan = plan_gemm({shape, false, shape.channels % 2 == 0, {}}, kH100);
@@ -213,11 +213,11 @@ TEST(Plan, SelectsEveryCompiledVariant) {
     } else if (shape.format.in_registers()) {
       packed_prefill.insert(std::get<PackedPrefillTiling>(plan).variant);
     } else {
-      prefill.insert(std::get<PrefillTiling>(plan).variant);
+      prefill.emplace(shape.format.kind, std::get<PrefillTiling>(plan).variant);
     }
   }
   EXPECT_EQ(decode.size(), 7 * 3 + 4 + 4);
-  EXPECT_EQ(prefill.size(), kPrefillTiles.size());
+  EXPECT_EQ(prefill.size(), 4 * kPrefillTiles.size());
   EXPECT_EQ(packed_prefill.size(), kPackedPrefillTiles.size());
 }
 

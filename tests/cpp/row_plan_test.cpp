@@ -3,6 +3,8 @@
 
 #include <bit>
 #include <random>
+#include <set>
+#include <tuple>
 
 #include "rowwise/plan.h"
 
@@ -29,6 +31,7 @@ class RandomProblems {
     const DType dtype = below(3) == 0 ? DType::kFloat32 : DType::kBFloat16;
     problem.rows = count;
     problem.tensors.input = rows(dtype, count, problem.width);
+    add_options(problem);
     if (problem.scaling == Scaling::kNone) {
       problem.tensors.out = problem.tensors.input;
       return problem;
@@ -37,13 +40,32 @@ class RandomProblems {
         problem.scaling == Scaling::kGroup && problem.prologue == PrologueKind::kNone;
     const GroupShape group =
         problem.scaling == Scaling::kGroup ? GroupShape{1, 64 << below(2)} : kPerToken;
-    problem.tensors.codes = rows(DType::kFloat8E4M3, count, problem.width);
+    if (below(4) == 0) problem.tensors.out = problem.tensors.input;
+    problem.tensors.codes =
+        rows(below(2) == 0 ? DType::kInt8 : DType::kFloat8E4M3, count, problem.width);
     problem.grid = make_grid(group, shard ? kChunk * below(4) : 0, problem.tensors.codes);
     problem.grid.scales = rows(DType::kFloat32, count, problem.grid.groups);
+    problem.grid.format =
+        problem.tensors.codes.dtype == DType::kInt8 ? CodeFormat::kInt8 : CodeFormat::kFp8;
     return problem;
   }
 
  private:
+  void add_options(RowProblem& problem) {
+    const Rows& input = problem.tensors.input;
+    if (problem.prologue == PrologueKind::kNorm) {
+      problem.tensors.weight = rows(input.dtype, 1, problem.width);
+      problem.norm.rounds_once = below(2) == 0;
+      if (below(2) == 0) problem.tensors.sum = problem.tensors.second = input;
+    } else if (problem.prologue == PrologueKind::kGate) {
+      problem.tensors.second = input;
+      if (below(2) == 0) {
+        problem.counts = rows(DType::kInt32, 1, 1);
+        problem.expert_rows = problem.rows;
+      }
+    }
+  }
+
   int below(int end) { return static_cast<int>(random_() % end); }
   Rows rows(DType dtype, int count, int width) {
     return rows_of(contiguous_view(&memory_, dtype, {count, width}));
@@ -70,7 +92,10 @@ TEST(RowPlan, NamesACompiledKernelThatFitsAndCoversEveryRow) {
     ASSERT_LE(plan.teams * plan.team_shared_bytes, kH100.shared_bytes_per_cta);
     ASSERT_TRUE(plan.variant.general() || plan.team_tiles == 1);
 
-    ASSERT_EQ(plan.row_ctas, ceil_div(problem.rows, plan.teams));
+    // With counts, CTAs loop over their expert's rows.
+    const int row_ctas = ceil_div(problem.rows, plan.teams);
+    ASSERT_TRUE(plan.row_ctas <= row_ctas &&
+                plan.row_ctas >= (problem.counts.present() ? 1 : row_ctas));
     ASSERT_EQ(plan.tile_columns % kBlock, 0);
     ASSERT_LE(plan.tile_columns, plan.team * plan.variant.chunks * kChunk);
     ASSERT_EQ(plan.column_ctas * plan.team_tiles, ceil_div(span, plan.tile_columns));
@@ -86,6 +111,26 @@ TEST(RowPlan, NamesACompiledKernelThatFitsAndCoversEveryRow) {
     ASSERT_EQ(plan.team_tiles % hadamard.parts, 0);
     ASSERT_EQ((hadamard.first_order * hadamard.second_order) << hadamard.register_bits, block);
     ASSERT_GE(plan.team * kChunk, 1 << hadamard.register_bits);
+  }
+}
+
+TEST(RowPlan, SelectsEveryCompiledVariant) {
+  RandomProblems problems;
+  std::set<std::tuple<DType, PrologueForm, ptrdiff_t>> selected;
+  for (int trial = 0; trial < 200000; ++trial) {
+    const RowProblem problem = problems.next();
+    const RowPlan plan = plan_rows(problem, kH100);
+    selected.emplace(problem.tensors.input.dtype, plan.prologue,
+                     std::ranges::find(kRowVariants, plan.variant) - kRowVariants.begin());
+  }
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    for (int form = 0; form < kPrologueForms; ++form) {
+      for (ptrdiff_t index = 0; index < std::ssize(kRowVariants); ++index) {
+        EXPECT_EQ(selected.contains({dtype, PrologueForm{form}, index}),
+                  is_compiled(kRowVariants[index], dtype, PrologueForm{form}))
+            << "dtype " << static_cast<int>(dtype) << ", form " << form << ", variant " << index;
+      }
+    }
   }
 }
 
