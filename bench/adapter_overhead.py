@@ -1,18 +1,18 @@
 """Prints the host time that each adapter adds to the native call, whose arguments are ready."""
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
 import quantern
+from quantern.bench.timing import host_microseconds
 from quantern.compat import deep_gemm, flash_mla, vllm
 
 Call = Callable[[], object]
 BF16, FP8, INT8 = torch.bfloat16, torch.float8_e4m3fn, torch.int8
-TOKENS, WIDTH, CALLS, ROUNDS = 4, 256, 50, 101
+TOKENS, WIDTH, ROUNDS = 4, 256, 101
 
 
 def row_ops() -> dict[str, tuple[Call, Call]]:
@@ -149,22 +149,12 @@ def attention() -> dict[str, tuple[Call, Call]]:
     }
 
 
-def microseconds(call: Call) -> float:
-    """So few calls cannot fill the GPU's queue."""
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(CALLS):
-        call()
-    return (time.perf_counter() - start) / CALLS * 1e6
-
-
 def main() -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         pairs = row_ops() | scaled_gemms() | weight_only() | attention()
     print(f"{'µs':34} native  added")
     for name, (adapter, native) in pairs.items():
-        rounds = [(microseconds(adapter), microseconds(native)) for _ in range(ROUNDS)]
+        rounds = [(host_microseconds(adapter), host_microseconds(native)) for _ in range(ROUNDS)]
         base = statistics.median(second for _, second in rounds)
         added = statistics.median(first - second for first, second in rounds)
         print(f"{name:34} {base:6.1f} {added:6.1f}")

@@ -70,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--model", help=f"time this model's layers: {_MODEL_HELP}")
     bench.add_argument("--no-peers", action="store_true", help="time only Quantern")
+    bench.add_argument("--batch-invariant", action="store_true", help="time that mode")
     bench.add_argument("--csv", type=Path, metavar="FILE", help="write the results here")
     bench.add_argument("--chart", type=Path, metavar="FILE", help=", ".join(CHART_TYPES))
 

@@ -55,6 +55,19 @@ def test_bench_checks_and_times_experts_and_attention(device, topic, shape, key,
     assert [(row["family"], row["case"]) for row in rows] == [(name, key) for name in names]
 
 
+def test_bench_times_the_batch_invariant_mode(monkeypatch):
+    linear, modes = quantern.block_fp8_linear, set()
+
+    def recording(*arguments, **options):
+        modes.add(quantern.is_batch_invariant())
+        return linear(*arguments, **options)
+
+    monkeypatch.setattr(quantern, "block_fp8_linear", recording)
+    cli.main(["bench", "block_linear", "--shapes", "1x64x128", "--batch-invariant"])
+    assert modes == {True}
+    assert not quantern.is_batch_invariant()
+
+
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
     linear = quantern.block_fp8_linear
     monkeypatch.setattr(quantern, "block_fp8_linear", lambda *a, **k: 1.05 * linear(*a, **k))

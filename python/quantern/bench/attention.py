@@ -11,7 +11,7 @@ from quantern.bench.cases import Case
 from quantern.bench.timing import ROTATED_BYTES, Contender
 
 _SOFTMAX_SCALE = 192**-0.5
-_QUERY_TOKENS = {"mla_2_tokens": 2, "mla_4_tokens": 4}
+QUERY_TOKENS = {"mla_2_tokens": 2, "mla_4_tokens": 4}
 _PAGE_SIZES = {"mla_page16": 16, "mla_page1": 1}
 # As a server has it, which sizes its table for DeepSeek-V3's longest context.
 _CAPACITIES = {"mla_long_table": 163840}
@@ -38,7 +38,7 @@ class AttentionProblem:
             size = (*shape, LATENT_WIDTH + ROPE_WIDTH)
             return torch.randn(size, generator=generator, device=device, dtype=torch.bfloat16)
 
-        self.q = entries(sequences, _QUERY_TOKENS.get(case.family, 1), heads)
+        self.q = entries(sequences, QUERY_TOKENS.get(case.family, 1), heads)
         cache = entries(sum(counts), page_size)
         self.cache_scale = None
         if case.family == "mla_fp8":

@@ -10,6 +10,7 @@ from rich.progress import track
 from quantern.bench import report
 from quantern.bench.cases import Case, parse_shape, select_cases
 from quantern.bench.measure import device_name, measure
+from quantern.options import is_batch_invariant, set_batch_invariant
 
 CHART_TYPES = (".svg", ".png", ".pdf")
 _MODEL_TOKENS = {"cuda": [1, 16, 256, 4096], "cpu": [1]}
@@ -50,7 +51,12 @@ def run_bench(arguments: argparse.Namespace, console: Console) -> None:
     _prepare_outputs(arguments)
     card, version = device_name(device), report.source_version()
     progress = track(cases, "Timing", console=Console(stderr=True), transient=True)
-    results = [measure(case, device, not arguments.no_peers) for case in progress]
+    was_invariant = is_batch_invariant()
+    set_batch_invariant(was_invariant or arguments.batch_invariant)
+    try:
+        results = [measure(case, device, not arguments.no_peers) for case in progress]
+    finally:
+        set_batch_invariant(was_invariant)
 
     console.print(report.table(results, card))
     failures = {name: reason for result in results for name, reason in result.failures.items()}

@@ -16,7 +16,7 @@ from quantern.bench.timing import Contender
 from quantern.nn import Fp8Experts, WeightOnlyExperts
 
 
-class _Model(NamedTuple):
+class ExpertSizes(NamedTuple):
     routed: int
     top_k: int
     hidden: int
@@ -24,21 +24,25 @@ class _Model(NamedTuple):
     shared: int = 0
 
 
-_QWEN3 = _Model(128, 8, 2048, 768)
+_QWEN3 = ExpertSizes(128, 8, 2048, 768)
 _MODELS = {
-    "moe_deepseek": _Model(256, 8, 7168, 256, shared=1),  # V3, split 8 ways.
-    "moe_channel": _Model(64, 6, 2048, 1408),  # DeepSeek-Coder-V2-Lite.
+    "moe_deepseek": ExpertSizes(256, 8, 7168, 256, shared=1),  # V3, split 8 ways.
+    "moe_channel": ExpertSizes(64, 6, 2048, 1408),  # DeepSeek-Coder-V2-Lite.
 }
+
+
+def experts_of(case: Case) -> ExpertSizes:
+    """The family's model, with the sizes that follow the shape's token count."""
+    fields = ("hidden", "intermediate", "routed", "top_k")
+    sizes = dict(zip(fields, case.shape[1:], strict=False))
+    return _MODELS.get(case.family, _QWEN3)._replace(**sizes)
 
 
 class ExpertProblem:
     """Two layers take turns. The result is that of the first call, without any quantizing."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        tokens, *sizes = case.shape
-        model = _MODELS.get(case.family, _QWEN3)
-        fields = ("hidden", "intermediate", "routed", "top_k")
-        model = model._replace(**dict(zip(fields, sizes, strict=False)))
+        tokens, model = case.shape[0], experts_of(case)
         hidden, intermediate = model.hidden, model.intermediate
         experts = model.routed + model.shared
         generator = torch.Generator(device).manual_seed(0)

@@ -14,6 +14,7 @@ from quantern._outputs import ceil_div
 ROTATED_BYTES = 256 << 20
 _CAPTURES = 2
 _REPEATS = 9
+_HOST_CALLS = 50
 # Lets the clocks recover from the power that the work before drew.
 _REST_SECONDS = 0.1
 # With fewer, no case comes near the power limit.
@@ -36,6 +37,16 @@ def microseconds(contender: Contender, tokens: int) -> float:
     if contender.operands[0].is_cuda:
         return _on_gpu(contender, tokens)
     return statistics.median(_once_on_cpu(contender) for _ in range(3))
+
+
+def host_microseconds(call: Callable[[], object]) -> float:
+    """Without waiting for the GPU, whose queue so few calls cannot fill."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(_HOST_CALLS):
+        call()
+    return (time.perf_counter() - start) / _HOST_CALLS * 1e6
 
 
 def _once_on_cpu(contender: Contender) -> float:
