@@ -1,14 +1,6 @@
-import re
-from pathlib import Path
-
 import torch
 
-
-def _documented_decode():
-    page = (Path(__file__).parents[2] / "docs" / "mla.md").read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    return names["decode"]
+from manual import examples, run
 
 
 @torch.no_grad()
@@ -24,7 +16,8 @@ def test_the_documented_absorption_equals_transformers(device):
     positions = torch.arange(45, device=device)
     rotation = deepseek.DeepseekV3RotaryEmbedding(config).to(device)(x, positions[None])
 
-    decode = _documented_decode()
+    (example,) = examples("mla.md")
+    decode = run(example)["decode"]
     cache = torch.full((6, 16, 576), torch.nan, device=device, dtype=x.dtype)
     table = torch.tensor([[4, 0, 2], [1, 5, 3]], dtype=torch.int32, device=device)
     slots = table[:, positions // 16] * 16 + positions % 16
