@@ -40,9 +40,6 @@ struct BlockFp8Linear {
 Status workspace_size(const BlockFp8Gemm& call, int64_t& bytes);
 Status workspace_size(const BlockFp8Linear& call, int64_t& bytes);
 
-Status run(const BlockFp8Gemm& call, Workspace workspace = {});
-Status run(const BlockFp8Linear& call, Workspace workspace = {});
-
 Status run(const BlockFp8Gemm& call, const WorkspaceAllocator& allocate);
 Status run(const BlockFp8Linear& call, const WorkspaceAllocator& allocate);
 

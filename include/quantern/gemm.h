@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "quantern/launch.h"
+#include "quantern/status.h"
 
 namespace quantern {
 
@@ -23,5 +24,16 @@ struct Workspace {
 /// A call that takes one of these asks it for its workspace: after the checks, and only if it needs
 /// one.
 using WorkspaceAllocator = std::function<Workspace(int64_t bytes)>;
+
+template <class Call>
+concept TakesWorkspace = requires(const Call& call, int64_t& bytes) {
+  workspace_size(call, bytes);
+};
+
+/// `workspace` holds at least the call's `workspace_size`.
+template <TakesWorkspace Call>
+Status run(const Call& call, Workspace workspace = {}) {
+  return run(call, WorkspaceAllocator([=](int64_t) { return workspace; }));
+}
 
 }  // namespace quantern

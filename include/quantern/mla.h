@@ -57,7 +57,6 @@ struct MlaCacheWrite {
 
 /// Checks the arguments and gives the size of the workspace that `run` needs.
 Status workspace_size(const MlaDecode& call, int64_t& bytes);
-Status run(const MlaDecode& call, Workspace workspace);
 Status run(const MlaDecode& call, const WorkspaceAllocator& allocate);
 
 Status run(const MlaCacheWrite& call);

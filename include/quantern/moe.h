@@ -97,9 +97,6 @@ struct Moe {
 Status workspace_size(const GroupedGemm& call, int64_t& bytes);
 Status workspace_size(const Moe& call, int64_t& bytes);
 
-Status run(const GroupedGemm& call, Workspace workspace);
-Status run(const Moe& call, Workspace workspace);
-
 Status run(const GroupedGemm& call, const WorkspaceAllocator& allocate);
 Status run(const Moe& call, const WorkspaceAllocator& allocate);
 

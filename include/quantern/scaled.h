@@ -58,10 +58,6 @@ Status workspace_size(const ScaledGemm& call, int64_t& bytes);
 Status workspace_size(const ScaledLinear& call, int64_t& bytes);
 Status workspace_size(const Linear& call, int64_t& bytes);
 
-Status run(const ScaledGemm& call, Workspace workspace = {});
-Status run(const ScaledLinear& call, Workspace workspace = {});
-Status run(const Linear& call, Workspace workspace = {});
-
 Status run(const ScaledGemm& call, const WorkspaceAllocator& allocate);
 Status run(const ScaledLinear& call, const WorkspaceAllocator& allocate);
 Status run(const Linear& call, const WorkspaceAllocator& allocate);

@@ -97,9 +97,6 @@ struct AwqLinear {
 Status workspace_size(const WeightOnlyLinear& call, int64_t& bytes);
 Status workspace_size(const AwqLinear& call, int64_t& bytes);
 
-Status run(const WeightOnlyLinear& call, Workspace workspace = {});
-Status run(const AwqLinear& call, Workspace workspace = {});
-
 Status run(const WeightOnlyLinear& call, const WorkspaceAllocator& allocate);
 Status run(const AwqLinear& call, const WorkspaceAllocator& allocate);
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from quantern import nn
 from quantern.attention import attention_step
+from quantern.block_fp8 import block_fp8_gemm, block_fp8_linear
 from quantern.mla import mla_decode, write_mla_cache
 from quantern.moe import fp8_moe, grouped_gemm, masked_grouped_gemm, route
-from quantern.ops import block_fp8_gemm, block_fp8_linear
 from quantern.options import Overlap, is_batch_invariant, set_batch_invariant
 from quantern.quantizers import PerGroup, PerTensor, PerToken, Quantizer, Static
 from quantern.rows import (

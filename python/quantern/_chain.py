@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from quantern._gradients import call
@@ -110,3 +111,6 @@ def run_step_by_step(inputs: Sequence[Tensor], program: Sequence[int]) -> list[T
         for _ in range(next(words)):
             del slots[next(words)]
     return [tensor for slot, tensor in slots.items() if slot >= len(inputs)]
+
+
+torch.library.register_fake("quantern::chain", run_step_by_step)

@@ -43,13 +43,6 @@ def _row_op_residual(residual: Tensor, x: Tensor, *arguments: Any) -> tuple[Tens
     return *outputs, *(x.new_empty(0, dtype=torch.float32) for _ in range(3 - len(outputs)))
 
 
-@torch.library.register_fake("quantern::chain")
-def _chain(inputs: list[Tensor], program: list[int]) -> list[Tensor]:
-    from quantern._chain import run_step_by_step  # It needs the ops that this module loads.
-
-    return run_step_by_step(inputs, program)
-
-
 @torch.library.register_fake("quantern::dequantize")
 def _dequantize(codes: Tensor, scales: Tensor, zero_points: Tensor | None, *options: int) -> Tensor:
     _check_one_device(codes, scales, zero_points)

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from quantern import _library
+from quantern._calls import gemm_flags
 from quantern._gradients import call
-from quantern.ops import gemm_flags
 from quantern.options import Overlap
 
 HEAD_WIDTHS = (64, 128)

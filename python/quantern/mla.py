@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from quantern import _flags, _library
+from quantern._calls import gemm_flags
 from quantern._gradients import call
 from quantern._outputs import LATENT_WIDTH, ROPE_WIDTH
-from quantern.ops import gemm_flags
 from quantern.options import Overlap
 
 # Naming the overload saves its look-up in every eager call.

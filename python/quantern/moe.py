@@ -4,13 +4,15 @@ import torch
 from torch import Tensor
 
 from quantern import _flags, _library
+from quantern._calls import call_into, check_out_dtype, gemm_flags
 from quantern._gradients import call
 from quantern._outputs import check_activation_dtype
-from quantern.ops import check_out_dtype, gemm_flags
 from quantern.options import Overlap
 
 # Naming the overload saves its look-up in every eager call.
 MOE = _library.ops.moe.default
+_moe = MOE, _library.ops.moe_out.default
+_grouped = _library.ops.grouped_gemm_out.default
 _top_k = _library.ops.top_k.default
 
 _SCORINGS = {"softmax": 0, "sigmoid": _flags.SIGMOID}
@@ -64,19 +66,8 @@ def fp8_moe(
     token. `expert_map` gives each id's place among these experts, or -1.
     """
     experts = (gate_up, gate_up_scale, down, down_scale, expert_map, shared_experts)
-    arguments = (
-        x,
-        topk_ids,
-        topk_weights,
-        *experts,
-        [intermediate_offset],
-        gemm_flags(overlap, power_of_two_scales),
-    )
-    if out is None:
-        result: Tensor = call(MOE, *arguments)
-        return result
-    call(_library.ops.moe_out.default, out, *arguments)
-    return out
+    flags = gemm_flags(overlap, power_of_two_scales)
+    return call_into(out, *_moe, x, topk_ids, topk_weights, *experts, [intermediate_offset], flags)
 
 
 def _grouped_output(
@@ -105,17 +96,7 @@ def grouped_gemm(
     Rows whose id names no expert, such as -1, are not written.
     """
     out = _grouped_output(a, weight, out_dtype, out)
-    call(
-        _library.ops.grouped_gemm_out.default,
-        out,
-        a,
-        a_scale,
-        weight,
-        weight_scale,
-        expert_ids,
-        0,
-        gemm_flags(overlap),
-    )
+    call(_grouped, out, a, a_scale, weight, weight_scale, expert_ids, 0, gemm_flags(overlap))
     return out
 
 
@@ -137,15 +118,5 @@ def masked_grouped_gemm(
     """
     out = _grouped_output(a, weight, out_dtype, out)
     flags = gemm_flags(overlap) + _flags.MASKED
-    call(
-        _library.ops.grouped_gemm_out.default,
-        out,
-        a,
-        a_scale,
-        weight,
-        weight_scale,
-        masked_m,
-        expected_m,
-        flags,
-    )
+    call(_grouped, out, a, a_scale, weight, weight_scale, masked_m, expected_m, flags)
     return out

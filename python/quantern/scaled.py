@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from quantern import _flags, _library
-from quantern._gradients import call
-from quantern.ops import check_out_dtype, gemm_flags, output_flags
+from quantern._calls import call_into, check_out_dtype, gemm_flags, output_flags
 from quantern.options import Overlap
 
 # Naming the overload saves its look-up in every eager call.
-_gemm = _library.ops.scaled_gemm.default
-_linear = _library.ops.scaled_linear.default
-_unquantized = _library.ops.linear.default
+_gemm = _library.ops.scaled_gemm.default, _library.ops.scaled_gemm_out.default
+_linear = _library.ops.scaled_linear.default, _library.ops.scaled_linear_out.default
+_unquantized = _library.ops.linear.default, _library.ops.linear_out.default
 
 
 def scaled_gemm(
@@ -34,11 +33,7 @@ def scaled_gemm(
     """
     operands = (a, a_scale, a_zero_point, weight, weight_scale, weight_sums, bias)
     flags = gemm_flags(overlap) + output_flags(out_dtype, out, bias)
-    if out is None:
-        result: Tensor = call(_gemm, *operands, flags)
-        return result
-    call(_library.ops.scaled_gemm_out.default, out, *operands, flags)
-    return out
+    return call_into(out, *_gemm, *operands, flags)
 
 
 def scaled_linear(
@@ -58,11 +53,7 @@ def scaled_linear(
     Without a static `input_scale` it quantizes per token, with zero points if given `weight_sums`.
     """
     operands = (x, input_scale, input_zero_point, weight, weight_scale, weight_sums, bias)
-    if out is None:
-        result: Tensor = call(_linear, *operands, gemm_flags(overlap))
-        return result
-    call(_library.ops.scaled_linear_out.default, out, *operands, gemm_flags(overlap))
-    return out
+    return call_into(out, *_linear, *operands, gemm_flags(overlap))
 
 
 def weight_sums(weight: Tensor) -> Tensor:
@@ -85,10 +76,6 @@ def linear(
     """Return `x @ weight.T + bias`, for BF16 or FP16. `out_dtype` is that of `x`, or float32."""
     if out_dtype not in (None, x.dtype, torch.float32):
         raise ValueError(f"out_dtype is {out_dtype}, expected {x.dtype} or torch.float32")
-    if out is None:
-        wide = _flags.FLOAT32_OUTPUT if out_dtype == torch.float32 else 0
-        result: Tensor = call(_unquantized, x, weight, bias, gemm_flags(overlap) + wide)
-        return result
     check_out_dtype(out_dtype, out)
-    call(_library.ops.linear_out.default, out, x, weight, bias, gemm_flags(overlap))
-    return out
+    wide = _flags.FLOAT32_OUTPUT if out is None and out_dtype == torch.float32 else 0
+    return call_into(out, *_unquantized, x, weight, bias, gemm_flags(overlap) + wide)

@@ -87,11 +87,4 @@ Status run(const BlockFp8Linear& call, const WorkspaceAllocator& allocate) {
   return run_call<Job>(call, allocate);
 }
 
-Status run(const BlockFp8Gemm& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
-Status run(const BlockFp8Linear& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
-
 }  // namespace quantern

@@ -71,7 +71,7 @@ Status run_call(const Call& call, const WorkspaceAllocator& allocate) {
   if (is_empty(call.out)) return {};
   Workspace workspace;
   if (job.workspace_bytes() > 0) {
-    workspace = allocate(job.workspace_bytes());
+    if (allocate) workspace = allocate(job.workspace_bytes());
     QUANTERN_TRY(check_workspace(workspace, job.workspace_bytes(), job.inputs, call.out));
   }
   return execute(job, static_cast<uint8_t*>(workspace.data), call.options.launch);

@@ -87,8 +87,5 @@ Status workspace_size(const GroupedGemm& call, int64_t& bytes) {
 Status run(const GroupedGemm& call, const WorkspaceAllocator& allocate) {
   return run_call<Job>(call, allocate);
 }
-Status run(const GroupedGemm& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
 
 }  // namespace quantern

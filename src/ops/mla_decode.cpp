@@ -175,8 +175,5 @@ Status workspace_size(const MlaDecode& call, int64_t& bytes) {
 Status run(const MlaDecode& call, const WorkspaceAllocator& allocate) {
   return run_call<Job>(call, allocate);
 }
-Status run(const MlaDecode& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
 
 }  // namespace quantern

@@ -281,8 +281,5 @@ Status workspace_size(const Moe& call, int64_t& bytes) { return size_workspace<J
 Status run(const Moe& call, const WorkspaceAllocator& allocate) {
   return run_call<Job>(call, allocate);
 }
-Status run(const Moe& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
 
 }  // namespace quantern

@@ -153,14 +153,4 @@ Status run(const Linear& call, const WorkspaceAllocator& allocate) {
   return run_call<Job>(call, allocate);
 }
 
-Status run(const ScaledGemm& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
-Status run(const ScaledLinear& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
-Status run(const Linear& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
-
 }  // namespace quantern

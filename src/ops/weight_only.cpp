@@ -152,11 +152,4 @@ Status run(const AwqLinear& call, const WorkspaceAllocator& allocate) {
   return run_call<Job>(call, allocate);
 }
 
-Status run(const WeightOnlyLinear& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
-Status run(const AwqLinear& call, Workspace workspace) {
-  return run(call, [=](int64_t) { return workspace; });
-}
-
 }  // namespace quantern

@@ -33,6 +33,12 @@ class WeightOnlyApi : public testing::Test {
   std::array<uint16_t, 8> out{};
 };
 
+TEST_F(WeightOnlyApi, RefusesAnEmptyAllocatorAsItDoesAnEmptyWorkspace) {
+  const Status status = run(awq(), WorkspaceAllocator{});
+  EXPECT_FALSE(status.ok());
+  EXPECT_EQ(status.message(), run(awq()).message());
+}
+
 TEST_F(WeightOnlyApi, PacksAndMultiplies) {
   const AwqLinear call = awq();
   TensorView codes = contiguous_view(qweight.data(), DType::kInt32, {1, 2});

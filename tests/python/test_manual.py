@@ -73,7 +73,9 @@ def test_block_fp8(device, given):
     loading, sharding, merging, functions, invariance = examples("ops.md")
     x, (codes, scales) = given["x"], quantern.quantize_block_fp8(given["linear"].weight)
     sizes = {"in_features": WIDTH, "out_features": 384}
-    layer = run(loading.replace("cuda", device), **given, **sizes, codes=codes, scales=scales)["layer"]
+    layer = run(loading.replace("cuda", device), **given, **sizes, codes=codes, scales=scales)[
+        "layer"
+    ]
     assert_near(layer(x), given["linear"](x), 0.05)
     assert_same_bits(run(functions, **given)["y"], layer(x))
     assert_same_bits(run(without_last_lines(functions, 1), **given)["y"], layer(x))
@@ -115,7 +117,9 @@ def test_weight_only(given):
 
     # Its lines are alternatives, for different weights that each have `scales`.
     packing, multiplying = functions.split("\n\n")
-    codes, scales, zero_points, *_ = quantern.CompressedTensors(8, -1, False).quantize(linear.weight).unpack()
+    codes, scales, zero_points, *_ = (
+        quantern.CompressedTensors(8, -1, False).quantize(linear.weight).unpack()
+    )
     parts = {"codes": codes, "scales": scales, "zero_points": zero_points}
     weight = run(packing, **given, **parts, layout=layout, prefix=prefix)["weight"]
     names = run(multiplying, **given, **awq.export(awq.quantize(linear.weight)), weight=weight)
@@ -185,7 +189,10 @@ def test_compatible_functions():
 
 def test_no_other_page_has_an_example():
     run_above = re.findall(r'examples\("(.+)"\)', Path(__file__).read_text(encoding="utf-8"))
-    assert {page for page in PAGES if examples(page)} == {*run_above, "mla.md"}  # test_mla_module.py
+    assert {page for page in PAGES if examples(page)} == {
+        *run_above,
+        "mla.md",
+    }  # test_mla_module.py
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

@@ -8,11 +8,11 @@ from torch import Tensor
 
 import quantern
 from quantern import PackedWeight, PerGroup, PerTensor, PerToken, Quantizer, Static, _library
+from quantern._calls import gemm_flags, output_flags
 from quantern._chain import GEMM, SCALED_GEMM
 from quantern._flags import TRANSPOSED_WEIGHT
 from quantern._gradients import call
 from quantern._outputs import WHOLE, ceil_div
-from quantern.ops import gemm_flags, output_flags
 from quantern.weight_only.checks import FLOATS, check_tensor
 from quantern.weight_only.packed import FP8, format_of, pack
 from quantern.weight_only.words import Packing

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantern._calls import gemm_flags
 from quantern._gradients import call
 from quantern.moe import MOE
 from quantern.nn._stored import K_STEP
-from quantern.ops import gemm_flags
 from quantern.options import Overlap
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quantern import _flags
+from quantern._calls import gemm_flags
 from quantern._chain import (
     GEMM,
     LINEAR,
@@ -25,7 +26,6 @@ from quantern._outputs import (
 from quantern.nn.block_fp8 import Fp8BlockLinear
 from quantern.nn.scaled import ScaledLinear
 from quantern.nn.weight_only import WeightOnlyLinear
-from quantern.ops import gemm_flags
 from quantern.options import Overlap
 
 Linear = Fp8BlockLinear | ScaledLinear | WeightOnlyLinear | torch.nn.Linear

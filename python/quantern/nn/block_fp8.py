@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantern._calls import gemm_flags
 from quantern._chain import LINEAR
 from quantern._gradients import call
 from quantern._outputs import BLOCK, ceil_div
 from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias, rows_of, split_rows
 from quantern.nn._stored import K_STEP, StoredLinear
-from quantern.ops import gemm_flags
 from quantern.options import Overlap
 from quantern.rows import quantize_block_fp8
 

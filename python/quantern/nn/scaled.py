@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantern._calls import gemm_flags
 from quantern._chain import SCALED_LINEAR
 from quantern._gradients import call
 from quantern.nn._merging import check_alike, joined_bias, rows_of, split_rows
 from quantern.nn._stored import StoredLinear
-from quantern.ops import gemm_flags
 from quantern.options import Overlap
 from quantern.rows import quantize_channels
 from quantern.scaled import weight_sums

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantern._calls import gemm_flags
 from quantern._chain import WEIGHT_ONLY
 from quantern._gradients import call
 from quantern._outputs import ACTIVATION_DTYPES, check_activation_dtype
 from quantern.nn._merging import check_alike, check_whole_blocks, joined_bias, rows_of, split_rows
-from quantern.ops import gemm_flags
 from quantern.options import Overlap
 from quantern.weight_only.checks import FLOATS, check_tensor
 from quantern.weight_only.layouts import Fp8Block, Layout

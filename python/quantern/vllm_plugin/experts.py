@@ -11,11 +11,11 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
 import quantern
+from quantern._calls import gemm_flags
 from quantern._gradients import call
 from quantern._outputs import BLOCK, WHOLE
 from quantern.moe import MOE
 from quantern.nn._stored import K_STEP
-from quantern.ops import gemm_flags
 from quantern.vllm_plugin.parameters import accept_unread, hold, one_for_each_block, refining
 from quantern.vllm_plugin.schemes import Scheme, Unsupported
 from quantern.weight_only.packed import FP8

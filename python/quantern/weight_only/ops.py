@@ -3,14 +3,13 @@
 from torch import Tensor
 
 from quantern import _library
-from quantern._gradients import call
-from quantern.ops import gemm_flags
+from quantern._calls import call_into, gemm_flags
 from quantern.options import Overlap
 from quantern.weight_only.packed import PackedWeight
 
 # Naming the overload saves its look-up in every eager call.
-_linear = _library.ops.weight_only_linear.default
-_awq = _library.ops.awq_linear.default
+_linear = _library.ops.weight_only_linear.default, _library.ops.weight_only_linear_out.default
+_awq = _library.ops.awq_linear.default, _library.ops.awq_linear_out.default
 
 
 def weight_only_linear(
@@ -23,11 +22,7 @@ def weight_only_linear(
 ) -> Tensor:
     """Return `x @ weight.dequantize().T + bias`, in the dtype of `x`."""
     arguments = (x, weight.data, weight.order, bias, *weight.format, gemm_flags(overlap))
-    if out is None:
-        result: Tensor = call(_linear, *arguments)
-        return result
-    call(_library.ops.weight_only_linear_out.default, out, *arguments)
-    return out
+    return call_into(out, *_linear, *arguments)
 
 
 def awq_linear(
@@ -43,8 +38,4 @@ def awq_linear(
 ) -> Tensor:
     """The same on the tensors of an AutoAWQ checkpoint, for callers that do not repack."""
     arguments = (x, qweight, scales, qzeros, bias, group_size, gemm_flags(overlap))
-    if out is None:
-        result: Tensor = call(_awq, *arguments)
-        return result
-    call(_library.ops.awq_linear_out.default, out, *arguments)
-    return out
+    return call_into(out, *_awq, *arguments)
