@@ -29,7 +29,8 @@ demo: install
 	$(VENV)/bin/quantern demo
 
 bench: install
-	$(VENV)/bin/quantern bench --csv bench/results/h100.csv --chart docs/speed.svg
+	$(VENV)/bin/quantern bench --csv bench/results/h100.csv
+	$(VENV)/bin/python bench/update_docs.py
 
 # With kernels for every supported card.
 wheel: $(VENV)/.build-tools
@@ -64,7 +65,9 @@ test-vllm: $(VLLM_VENV)/.installed
 
 # After `make test`, whose build tells clang-tidy how each file is compiled.
 lint:
-	$(VENV)/bin/pip install --quiet mypy ruff
+	$(VENV)/bin/pip install --quiet import-linter mypy ruff
+	$(VENV)/bin/python .ci/includes.py
+	$(VENV)/bin/lint-imports --no-cache
 	git ls-files '*.h' '*.cpp' '*.cuh' '*.cu' | xargs clang-format --dry-run --Werror
 	git ls-files '*.cpp' | xargs -P 2 -n 1 clang-tidy --quiet -p build
 	$(VENV)/bin/ruff check

@@ -106,17 +106,18 @@ def scaled_gemms() -> dict[str, tuple[Call, Call]]:
 def weight_only() -> dict[str, tuple[Call, Call]]:
     x, layout = torch.randn(TOKENS, WIDTH, dtype=torch.float16), quantern.Awq()
     awq = layout.export(layout.quantize(torch.randn(WIDTH, WIDTH)))
+    stored = awq["qweight"], awq["scales"], awq["qzeros"]
     codes, scales = torch.ones(WIDTH, WIDTH, dtype=torch.uint8), torch.ones(1, WIDTH).half()
     pack = partial(quantern.PackedWeight.from_codes, codes.T, scales.T, bits=8, group_size=-1)
     repack = partial(vllm.allspark_repack_weight, codes, scales)
     return {
         "awq_dequantize": (
-            partial(vllm.awq_dequantize, *awq.values(), 0, 0, 0),
+            partial(vllm.awq_dequantize, *stored, 0, 0, 0),
             lambda: layout.pack(awq).dequantize(),
         ),
         "awq_gemm": (
-            partial(vllm.awq_gemm, x, *awq.values(), 8),
-            partial(quantern.awq_linear, x, *awq.values()),
+            partial(vllm.awq_gemm, x, *stored, 8),
+            partial(quantern.awq_linear, x, *stored),
         ),
         "allspark_repack_weight": (repack, pack),
         "allspark_w8a16_gemm": (
@@ -129,7 +130,7 @@ def weight_only() -> dict[str, tuple[Call, Call]]:
 def attention() -> dict[str, tuple[Call, Call]]:
     q, cache = torch.randn(1, 1, 1, 576, dtype=BF16), torch.zeros(1, 64, 576, dtype=BF16)
     table, lengths = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
-    pair, entry = q[0].split([512, 64], -1), q[0, 0].split([512, 64], -1)
+    pair, entry = (q[0, ..., :512], q[0, ..., 512:]), (q[0, 0, :, :512], q[0, 0, :, 512:])
     out, slots = (torch.empty(1, 1, 512, dtype=BF16), torch.empty(1, 1)), torch.arange(1)
     return {
         "sm100_cutlass_mla_decode": (

@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 from quantern._outputs import LATENT_WIDTH, ROPE_WIDTH
 from quantern.bench.attention import QUERY_TOKENS
-from quantern.bench.cases import ATTENTION, CHAINS, EXPERTS, FAMILIES, GEMMS, SCALED, WEIGHT_ONLY, Case
+from quantern.bench.cases import (
+    ATTENTION,
+    CHAINS,
+    EXPERTS,
+    FAMILIES,
+    GEMMS,
+    SCALED,
+    WEIGHT_ONLY,
+    Case,
+)
 from quantern.bench.decoder import HIDDEN, INTERMEDIATE, QKV
 from quantern.bench.experts import experts_of
 from quantern.bench.measure import Result

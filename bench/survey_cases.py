@@ -19,9 +19,8 @@ from quantern.bench.cases import (
 )
 
 RANKS = (1, 2, 4, 8)
-# Many lie just past a tile's size.
-TOKENS = (1, 2, 3, 5, 8, 16, 17, 32, 33, 64, 65, 100, 128, 129, 200, 256, 512, 513, 1000)
-TOKENS += (1024, 2048, 4096, 8192, 16384)
+# The powers of two, and counts that leave a tile nearly empty or nearly full.
+TOKENS = sorted([3, 5, 17, 33, 65, 100, 129, 200, 513, 1000, *(2**bits for bits in range(15))])
 # Neighbours show where fewer tokens take longer than more.
 NEIGHBOUR_PAIRS = 4
 # The timing keeps up to 32 copies of a weight, and two of a cache or of a layer of experts.

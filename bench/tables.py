@@ -87,7 +87,12 @@ def _gemms(families: Sequence[str], peers: dict[str, tuple[str, ...]]) -> Rows:
             if results := _at(tokens, family):
                 worst = min(_peer(result) / result.us_default for result in results)
                 timed = (
-                    _mean(r.us_peers[n] / r.us_default for r in results for n in r.us_peers if n in names)
+                    _mean(
+                        r.us_peers[n] / r.us_default
+                        for r in results
+                        for n in r.us_peers
+                        if n in names
+                    )
                     for names in peers.values()
                 )
                 name = f"`{family}`" * (tokens == 1)
@@ -135,7 +140,9 @@ def gemm_variants() -> Rows:
         ("fp8a16_channel", "w8a16", ""),
         ("fp8a16_block", "w8a16", ""),
     ):
-        cells = (multiples(_at(tokens, family, file=VARIANTS), base) for tokens in (1, 16, 64, 4096))
+        cells = (
+            multiples(_at(tokens, family, file=VARIANTS), base) for tokens in (1, 16, 64, 4096)
+        )
         yield f"`{family}`{remark}", f"`{base}`", *cells
 
 
@@ -225,7 +232,9 @@ def row_widths() -> Rows:
 
 def _mode_share(mode: str, chosen: Callable[[Case], bool]) -> str:
     default, results = _file("modes/default.csv"), _file(f"modes/{mode}.csv").values()
-    return _mean((default[r.case].us_default / r.us_default for r in results if chosen(r.case)), ".0%")
+    return _mean(
+        (default[r.case].us_default / r.us_default for r in results if chosen(r.case)), ".0%"
+    )
 
 
 @table

@@ -29,7 +29,11 @@ from quantern.models.generation import compile_settings
 from quantern.models.timing import Stopwatch
 
 CONTEXT, NEW_TOKENS, REPEATS = 512, 128, 3
-_SHARED = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 40960}
+_SHARED: dict[str, Any] = {
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+}
 MODELS = {
     "qwen3-8b": lambda layers=36: Qwen3Config(
         hidden_size=4096,
@@ -49,7 +53,7 @@ MODELS = {
         **_SHARED,
     ),
 }
-FORMATS = {
+FORMATS: dict[str, tuple[dict[str, Any], Callable[..., Any]]] = {
     "fp8": (
         {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
         quantern.nn.Fp8BlockLinear.from_linear,
@@ -147,7 +151,7 @@ def profile(run: str, model: Any, steps: int = 16) -> None:
     """Kernels overlap, so each is charged the time from the previous one's end to its own."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         generate(run, model, 1, steps + 4)
-    events = [e for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    events = [e for e in trace.events() if e.device_type.name == "CUDA"]
     events.sort(key=lambda event: event.time_range.end)
     choices = [index for index, event in enumerate(events) if "ArgMax" in event.name]
     times: Counter[str] = Counter()
