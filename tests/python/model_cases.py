@@ -48,6 +48,11 @@ _CONFIGS = {
     "Mistral": _DENSE | {"sliding_window": None, "head_dim": 128},
     "Qwen2": _DENSE,
     "Mixtral": _DENSE | {"num_local_experts": 4},
+    "Starcoder2": _SIZES,
+    "Mamba": _SIZES | {"time_step_rank": 32},
+    "HunYuanMoEV1": _DENSE | {"num_experts": 4},
+    "BigBird": _SIZES | {"is_decoder": True, "sep_token_id": 3},
+    "NomicBert": _SIZES,
 }
 ARCHITECTURES = list(_CONFIGS)[:5]
 
@@ -56,7 +61,8 @@ def tiny(name, dtype=torch.float16, **changes):
     sees = "VL" in name
     options = copy.deepcopy(_CONFIGS[name]) | changes | (_MARKS if sees else {})
     config = getattr(transformers, f"{name}Config")(**options)
-    kind = getattr(transformers, name + ("ForConditionalGeneration" if sees else "ForCausalLM"))
+    head = "MaskedLM" if name.endswith("Bert") else "CausalLM"
+    kind = getattr(transformers, f"{name}For{'ConditionalGeneration' if sees else head}")
     model = kind._from_config(config, dtype=dtype).eval()
     for key, tensor in model.state_dict().items():
         if tensor.dim() == 1:  # Ones and zeros would hide a norm or a bias that is dropped.

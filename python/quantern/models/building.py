@@ -12,6 +12,7 @@ from transformers.utils.logging import tqdm
 
 from quantern.models.experts import joined
 from quantern.models.merging import merge_projections
+from quantern.models.values import give_values_if_read
 
 # Else glibc keeps the holes that replaced weights leave in its heap: half as much again.
 _return_free_memory = ctypes.CDLL(None).malloc_trim
@@ -57,6 +58,9 @@ def replace_modules(
             linears = linears_of(name, module)
             is_linear = isinstance(module, torch.nn.Linear)
             model.set_submodule(name, linears[0] if is_linear else joined(linears, module.act_fn))
+            if is_linear:
+                own = name.rpartition(".")[2]
+                give_values_if_read(model.get_submodule(parent), own, module.weight.dtype)
             del linears, module
             _return_free_memory(0)
         if not crosses:

@@ -2,14 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from quantern.models.experts import PARTS, unstacked
 from quantern.models.names import join
@@ -25,6 +25,16 @@ class _Entry(NamedTuple):
     key: str
 
 
+def _conversions(model: Any, kind: type) -> list[Any]:
+    return [found for found in get_model_conversion_mapping(model) if isinstance(found, kind)]
+
+
+def rearranges_on_saving(model: Any, linears: Iterable[str]) -> bool:
+    """Whether this architecture's checkpoints have one of these joined with others, or permuted."""
+    undoing = [converter.reverse_transform() for converter in _conversions(model, WeightConverter)]
+    return any(rename_source_key(f"{name}.weight", [], undoing)[1] for name in linears)
+
+
 def stored_parts(model: Any) -> dict[str, str]:
     """What this architecture's checkpoints call an expert's linears, such as w1, w3 and w2."""
     for conversion in get_model_conversion_mapping(model):
@@ -36,13 +46,12 @@ def stored_parts(model: Any) -> dict[str, str]:
 
 class Checkpoint:
     def __init__(self, paths: Sequence[str], model: Any) -> None:
-        renamings = [
-            conversion
-            for conversion in get_model_conversion_mapping(model)
-            if isinstance(conversion, WeightRenaming)
-        ]
+        renamings = _conversions(model, WeightRenaming)
+        converters = _conversions(model, WeightConverter)
         parts = {stored: own for own, stored in stored_parts(model).items()}
         self._modules: dict[str, dict[str, _Entry]] = defaultdict(dict)
+        # Those that transformers would split, stack or permute, and the first module they fill.
+        self.rearranged: dict[str, str] = {}
         for file in map(_open, paths):
             for key in file.keys():  # noqa: SIM118
                 renamed = _under_base_model(rename_source_key(key, renamings, [])[0], model)
@@ -51,6 +60,9 @@ class Checkpoint:
                 if ".experts." in module:
                     module = join(parent, parts.get(own, own))
                 self._modules[module][name] = _Entry(file, key)
+                target, pattern = rename_source_key(key, renamings, converters)
+                if pattern:
+                    self.rearranged[module] = _under_base_model(target, model).rpartition(".")[0]
 
     def modules(self) -> Iterator[str]:
         return iter(self._modules)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from quantern.models.hooks import has_hooks
+from quantern.models.names import join
 from quantern.models.schemes import QuantizedLinear
+from quantern.models.values import GivesValues
 
 GROUPS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -88,6 +90,15 @@ class Projection(torch.nn.Module):
         return f"{self.merged.name}[{self.first}:{self.first + self.out_features}]"
 
 
+def stray_merges(model: Any) -> dict[str, MergedLinear]:
+    """By the name that each would have: those whose projections a new parent took over alone."""
+    held, strays = set(model.modules()), {}
+    for name, module in model.named_modules():
+        if isinstance(module, Projection) and module.merged not in held:
+            strays[join(name.rpartition(".")[0], module.merged.name)] = module.merged
+    return strays
+
+
 def merge_projections(parent: Any) -> None:
     """Leaves apart those that differ in their scheme, input scales, column order or transforms."""
     for name, members in GROUPS.items():
@@ -95,6 +106,8 @@ def merge_projections(parent: Any) -> None:
         if hasattr(parent, name) or not all(isinstance(layer, QuantizedLinear) for layer in layers):
             continue
         if any(map(has_hooks, layers)) or len({layer.bias is None for layer in layers}) > 1:
+            continue
+        if any(isinstance(layer, GivesValues) for layer in layers):
             continue
         try:
             layer = type(layers[0]).merge(*layers)

@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantern._outputs import BLOCK
 from quantern.models.experts import through_experts
 from quantern.models.schemes import QuantizedLinear
-from quantern.nn import Fp8BlockLinear, Fp8Experts, ScaledLinear, WeightOnlyExperts
-from quantern.rows import dequantize
+from quantern.models.values import values_of
+from quantern.nn import Fp8Experts, WeightOnlyExperts
 
 
 class Quality(NamedTuple):
@@ -26,14 +25,7 @@ class Quality(NamedTuple):
 
 
 def _in_torch(layer: QuantizedLinear, x: Tensor) -> Tensor:
-    if isinstance(layer, Fp8BlockLinear):
-        scales = layer.weight_scale_inv
-        weight = dequantize(layer.weight, scales, group_shape=(BLOCK, BLOCK), dtype=x.dtype)
-    elif isinstance(layer, ScaledLinear):
-        weight = dequantize(layer.weight, layer.weight_scale, dtype=x.dtype)
-    else:
-        weight = layer.packed_weight.dequantize(x.dtype)
-    return F.linear(x, weight, layer.bias)
+    return F.linear(x, values_of(layer, x.dtype), layer.bias)
 
 
 def _redo_in_torch(layer: Any, arguments: tuple[Tensor, ...], _: Tensor) -> Tensor:

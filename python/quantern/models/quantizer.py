@@ -8,6 +8,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from quantern.models.activation_scales import add_activation_scales
 from quantern.models.checkpoint import Checkpoint
 from quantern.models.experts import LoopedExperts
 from quantern.models.reading import Reader
@@ -49,6 +50,7 @@ class Quantizer(HfQuantizer):
         if request.scheme:
             to_round, request.stored = plan_rounding(model, request.scheme, request.skip)
         checkpoint = Checkpoint(options["checkpoint_files"], model)
+        add_activation_scales(model, checkpoint)
         self._reader = Reader(model, checkpoint, request.stored, to_round)
         self._device = torch.device(options["device_map"][""])
 

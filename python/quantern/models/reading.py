@@ -41,6 +41,7 @@ class Reader:
             name for name, module in model.named_modules() if self._claims(name, module)
         ]
         self._refuse_what_nothing_reads(model)
+        self._refuse_rearranged(model)
         self.carried = self._read_carried()
         for name in self.claimed:
             _withhold(model, name)
@@ -78,6 +79,18 @@ class Reader:
                     f"{key} is of a quantized {type(modules[owner]).__name__}, expected only"
                     " linears and SwiGLU experts to be quantized"
                 )
+
+    def _refuse_rearranged(self, model: Any) -> None:
+        """We would read these as they lie, and transformers would take codes for values."""
+        others = {name for name, module in model.named_modules() if not is_experts(module)}
+        for name, target in self._checkpoint.rearranged.items():
+            if target not in others:
+                continue
+            cause = f"transformers splits or rearranges {self._checkpoint.stored_name(name)}"
+            if self._checkpoint.quantized_key(name):
+                raise ValueError(f"{cause}, expected quantized linears as the model has them")
+            if target in self.claimed:
+                raise ValueError(f"{cause}; load the model with it, then call quantern.quantize")
 
     def _read_carried(self) -> Tensors:
         """The scales of an 8-bit cache and the transforms' matrices, which a save writes again."""

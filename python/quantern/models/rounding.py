@@ -1,6 +1,7 @@
 """Round-to-nearest schemes: which modules they take, and the `quantization_config` they write."""
 
 import math
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -32,7 +33,8 @@ def plan_rounding(
     for entry in skip:
         if not any(is_skipped(entry, name) for name in modules):
             raise ValueError(f"skip has {entry!r}, expected names of the model's modules")
-    skip += getattr(model, "_keep_in_fp32_modules", None) or ()
+    for in_fp32 in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+        skip += getattr(model, in_fp32, None) or ()
     step = _SMALLEST_GROUP if scheme == "w4a16" else K_STEP
     kept = dict.fromkeys(_sensitive(model))
     chosen = []
@@ -69,7 +71,8 @@ def _widths(module: torch.nn.Module) -> Iterator[int]:
 def _sensitive(model: torch.nn.Module) -> Iterator[str]:
     """The output embeddings, linears whose weights are tied, and routers."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    tied = {name.rpartition(".")[0] for name in getattr(model, "all_tied_weights_keys", ())}
+    ties = getattr(model, "all_tied_weights_keys", {})
+    tied = {name.rpartition(".")[0] for name in (*ties, *ties.values())}
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     routed = {name.rpartition(".")[0] for name, _ in model.named_modules() if _is_routed(name)}
     for name, module in model.named_modules():
@@ -80,7 +83,7 @@ def _sensitive(model: torch.nn.Module) -> Iterator[str]:
             module is head
             or name in tied
             or uses[id(weight)] > 1
-            or name.rpartition(".")[0] in routed
+            or re.sub(r"(\.(gate|router))?\.\w+$", "", name) in routed
         ):
             yield name
 

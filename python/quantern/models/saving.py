@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from quantern.models.checkpoint import stored_parts
+from quantern.models.checkpoint import rearranges_on_saving, stored_parts
 from quantern.models.experts import unstacked
+from quantern.models.merging import stray_merges
 from quantern.models.names import join
 from quantern.models.schemes import Scheme, Tensors
 from quantern.nn import Fp8Experts
@@ -35,6 +36,8 @@ def stored_state(model: Any, schemes: Mapping[str, Scheme]) -> Tensors:
     # transformers finds tied weights by their memory.
     state.staying = frozenset(name for name, _ in model.named_parameters(remove_duplicate=False))
     model.state_dict(destination=state)
+    for name, merged in stray_merges(model).items():
+        merged.state_dict(destination=state, prefix=f"{name}.")
     parts, stored = stored_parts(model), {}
     for module, name, tensor in _by_linear(model, dict(state)):
         if module in schemes:
@@ -59,9 +62,11 @@ def _by_linear(model: Any, state: Tensors) -> Iterator[tuple[str, str, Tensor]]:
 
 class WholeSave:
     def save_pretrained(
-        self, save_directory: str | os.PathLike[str], *more: Any, **options: Any
+        self: Any, save_directory: str | os.PathLike[str], *more: Any, **options: Any
     ) -> None:
         """As transformers', but a folder's files change only once all the new ones are written."""
+        if rearranges_on_saving(self, self.hf_quantizer.schemes):  # Which would garble codes.
+            options["save_original_format"] = False
         folder = Path(save_directory).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         work = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -69,6 +69,11 @@ class StoredLinear(torch.nn.Module):
         layer.load_state_dict(state, assign=True)
         return layer
 
+    @property
+    def _codes(self) -> Tensor:
+        """`weight`, unless a subclass gives that name to the values."""
+        return cast(Tensor, self._buffers["weight"])
+
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features},"
@@ -88,9 +93,9 @@ class StoredLinear(torch.nn.Module):
     ) -> None:
         """Refuse a weight that loading would cast silently, and widen what is stored narrower."""
         weight = state_dict.get(f"{prefix}weight")
-        if weight is not None and weight.dtype != self.weight.dtype:
+        if weight is not None and weight.dtype != self._codes.dtype:
             raise ValueError(
-                f"{prefix}weight has dtype {weight.dtype}, expected {self.weight.dtype};"
+                f"{prefix}weight has dtype {weight.dtype}, expected {self._codes.dtype};"
                 f" {type(self).__name__}.from_linear quantizes a layer"
             )
         for name, held in self._buffers.items():

@@ -174,7 +174,7 @@ class ScaledLinear(StoredLinear):
                 del state_dict[prefix + name]
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         if self.weight_sums is not None:
-            sums = weight_sums(self.weight)
+            sums = weight_sums(self._codes)
             # A CUDA graph needs the address to stay.
             in_place = sums.device == self.weight_sums.device
             self.weight_sums = self.weight_sums.copy_(sums) if in_place else sums
