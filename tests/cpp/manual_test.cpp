@@ -34,7 +34,7 @@ class Manual : public testing::Test {
   const int64_t m = 2;
   const int64_t n = 8;
   const int64_t k = 128;
-  const Device device;
+  const Device device{};
   CUstream_st* const stream = nullptr;
 
  private:
