@@ -55,6 +55,13 @@ def test_a_router_within_a_module_stays_unquantized():
     assert type(model.model.layers[0].mlp.gate.wg) is torch.nn.Linear
 
 
+@pytest.mark.parametrize("router", ["gate", "gate.wg"])
+def test_the_router_of_a_block_that_is_quantized_alone_stays(router):
+    block = tiny("HunYuanMoEV1").half().model.layers[0].mlp
+    block.set_submodule(router, block.gate.wg)
+    assert type(quantern.quantize(block, "int8").get_submodule(router)) is torch.nn.Linear
+
+
 def test_projections_that_move_to_another_parent_are_saved(tmp_path):
     model = quantern.quantize(tiny("BigBird"), "w8a16")
     logits = logits_of(model)  # A short input has it build new attention modules.

@@ -1,7 +1,6 @@
 """Round-to-nearest schemes: which modules they take, and the `quantization_config` they write."""
 
 import math
-import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -79,13 +78,15 @@ def _sensitive(model: torch.nn.Module) -> Iterator[str]:
         weight = module._parameters.get("weight")
         if weight is None or weight.dim() != 2 or isinstance(module, torch.nn.Embedding):
             continue
-        if (
-            module is head
-            or name in tied
-            or uses[id(weight)] > 1
-            or re.sub(r"(\.(gate|router))?\.\w+$", "", name) in routed
-        ):
+        if module is head or name in tied or uses[id(weight)] > 1 or _block_of(name) in routed:
             yield name
+
+
+def _block_of(linear: str) -> str:
+    """Its parent, or the module above if that parent only wraps a router."""
+    parent = linear.rpartition(".")[0]
+    above, _, own = parent.rpartition(".")
+    return above if own in ("gate", "router") else parent
 
 
 def _is_routed(name: str) -> bool:
