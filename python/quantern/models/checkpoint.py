@@ -54,13 +54,13 @@ class Checkpoint:
         self.rearranged: dict[str, str] = {}
         for file in map(_open, paths):
             for key in file.keys():  # noqa: SIM118
-                renamed = _under_base_model(rename_source_key(key, renamings, [])[0], model)
-                module, _, name = renamed.rpartition(".")
+                renamed = rename_source_key(key, renamings, [])[0]
+                module, _, name = _under_base_model(renamed, model).rpartition(".")
                 parent, _, own = module.rpartition(".")
                 if ".experts." in module:
                     module = join(parent, parts.get(own, own))
                 self._modules[module][name] = _Entry(file, key)
-                target, pattern = rename_source_key(key, renamings, converters)
+                target, pattern = rename_source_key(renamed, [], converters)
                 if pattern:
                     self.rearranged[module] = _under_base_model(target, model).rpartition(".")[0]
 

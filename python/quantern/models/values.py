@@ -17,12 +17,11 @@ from quantern.rows import dequantize
 
 
 def values_of(layer: QuantizedLinear, dtype: torch.dtype) -> Tensor:
-    held: dict[str, Any] = layer._buffers
     if isinstance(layer, Fp8BlockLinear):
-        scales = held["weight_scale_inv"]
-        return dequantize(held["weight"], scales, group_shape=(BLOCK, BLOCK), dtype=dtype)
+        scales = layer.weight_scale_inv
+        return dequantize(layer._codes, scales, group_shape=(BLOCK, BLOCK), dtype=dtype)
     if isinstance(layer, ScaledLinear):
-        return dequantize(held["weight"], held["weight_scale"], dtype=dtype)
+        return dequantize(layer._codes, layer.weight_scale, dtype=dtype)
     return layer.packed_weight.dequantize(dtype)
 
 
