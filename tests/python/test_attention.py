@@ -46,6 +46,17 @@ def test_one_large_score_takes_all_weight(device):
     assert_same_bits(check_attention(arguments, guards)[0, 0], arguments["values"][0, 0, 77])
 
 
+def test_weights_that_would_be_subnormal_in_fp16_count(device):
+    arguments, guards = attention_case([16], 1, 1, 64, device, torch.float16, norms=False)
+    query = prepared(arguments, "q")[0][0, 0]
+    arguments["k"].zero_()
+    keys, values = arguments["keys"][0, 0], arguments["values"][0, 0]
+    keys[:16], values[:16] = 0, 30000
+    # The others then have e^-18 of its weight, which is below half of the least FP16 number.
+    keys[0], values[0] = 18 / arguments["softmax_scale"] * query / query.square().sum(), 0
+    check_attention(arguments, guards)
+
+
 @pytest.mark.parametrize("length", [-1, 12, 2**40])
 def test_a_length_outside_the_cache_gives_nan_and_writes_nothing(device, length):
     arguments, guards = attention_case([9, 9], 4, 2, 64, device)

@@ -7,7 +7,7 @@ import torch
 
 import quantern
 from schemas import Recorder, assert_passes_opcheck
-from stress_cases import CASES, Draw
+from stress_cases import CASES, Draw, mla
 from tensors import activations, weights
 
 SHARDS = 8
@@ -31,6 +31,10 @@ def test_random_calls(request, device, case, shard):
             failures[seed] = error
     if failures:
         raise AssertionError(f"seeds {list(failures)} fail") from next(iter(failures.values()))
+
+
+def test_mla_keeps_softmax_weights_that_are_subnormal_in_fp16(device):
+    run_case(mla, 278, device)
 
 
 def _chain(draw):

@@ -37,12 +37,12 @@ __device__ __forceinline__ auto merged(int count, Part part) {
   Weighted<kWidth / kWarpSize> whole{-FLT_MAX};
 #pragma unroll
   for (int index = 0; index < kMaxCount; ++index) {
-    if (index < count) whole.peak = fmaxf(whole.peak, part(index).peak);
+    if (index < count) whole.base = fmaxf(whole.base, part(index).base);
   }
 #pragma unroll
   for (int index = 0; index < kMaxCount; ++index) {
     if (index >= count) break;
-    const float factor = approximate_exp2(part(index).peak - whole.peak);
+    const float factor = approximate_exp2(part(index).base - whole.base);
     whole.sum += factor * part(index).sum;
 #pragma unroll
     for (int i = 0; i < kWidth / kWarpSize; ++i)
@@ -52,9 +52,9 @@ __device__ __forceinline__ auto merged(int count, Part part) {
 }
 
 template <int kWidth>
-__device__ __forceinline__ void publish(Weighted<kWidth>& target, float peak, float sum,
+__device__ __forceinline__ void publish(Weighted<kWidth>& target, float base, float sum,
                                         const float (&totals)[kWidth / kWarpSize]) {
-  if (lane_index() == 0) target.peak = peak, target.sum = sum;
+  if (lane_index() == 0) target.base = base, target.sum = sum;
 #pragma unroll
   for (int i = 0; i < kWidth / kWarpSize; ++i)
     target.totals[i * kWarpSize + lane_index()] = totals[i];
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kAttentionWarps* kWarpSize)
   if (warp < heads) {
     const auto own = merged<kWidth, kAttentionWarps>(
         kAttentionWarps, [&](int index) -> const Result& { return memory.of_warps[index][warp]; });
-    publish(*in_cta(inbox + rank, owner), own.peak, own.sum, own.totals);
+    publish(*in_cta(inbox + rank, owner), own.base, own.sum, own.totals);
   }
   sync_cluster();
 

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "attention/problem.h"
+#include "device/softmax_base.cuh"
 #include "device/vector.cuh"
 #include "device/warp_mma.cuh"
 
@@ -15,7 +16,7 @@ inline constexpr int kTileHeads = 8;
 /// Softmax-weighted values that have yet to be divided by `sum`. Scores are in powers of two.
 template <int kCount>
 struct Weighted {
-  float peak;
+  float base;  ///< Was subtracted from the scores.
   float sum;
   float totals[kCount];
 };
@@ -61,7 +62,7 @@ class CacheTiles {
     const float sum = over_lanes(sum_, 1, 4, [](float left, float right) { return left + right; });
     if (quad() >= heads) return;
     Weighted<kWidth>& result = results[quad()];
-    if (member() == 0) result.peak = peak_, result.sum = sum;
+    if (member() == 0) result.base = base_, result.sum = sum;
 #pragma unroll
     for (int index = 0; index < kWidth / kTileHeads; ++index) {
       const int column = (index / kVector * kTileHeads + 2 * member()) * kVector + index % kVector;
@@ -131,13 +132,12 @@ class CacheTiles {
   }
 
   __device__ void accumulate(float (&scores)[4]) {
-    float peak = peak_;
-    for (const float score : scores) peak = fmaxf(peak, score);
-    peak = over_lanes(peak, 1, 4, kLarger);
-    const float factor = approximate_exp2(peak_ - peak);
-    peak_ = peak;
+    const float peak = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
+    const float base = over_lanes(fmaxf(base_, softmax_base<T>(peak)), 1, 4, kLarger);
+    const float factor = approximate_exp2(base_ - base);
+    base_ = base;
     sum_ *= factor;
-    for (float& score : scores) sum_ += score = approximate_exp2(score - peak);
+    for (float& score : scores) sum_ += score = approximate_exp2(score - base);
     const uint32_t low = narrow_pair(scores[0], scores[1], kDTypeOf<T>);
     const uint32_t high = narrow_pair(scores[2], scores[3], kDTypeOf<T>);
 #pragma unroll
@@ -161,7 +161,7 @@ class CacheTiles {
   int step_;
   Vector<T> keys_[2][kKeyVectors];
   Vector<T> values_[4][kValueVectors];
-  float peak_ = -FLT_MAX;
+  float base_ = -FLT_MAX;
   float sum_ = 0;
   float totals_[kWidth / kTileHeads][2] = {};
 };

@@ -130,7 +130,7 @@ class NarrowMath {
   float value_scale_;
   float scale_;
   int limit_;  ///< The thread's own two scores of a tile are hidden from this token on.
-  RunningSoftmax<2, kWarpSize> softmax_;
+  RunningSoftmax<typename Operands::Value, 2, kWarpSize> softmax_;
   Totals totals_{};
 };
 

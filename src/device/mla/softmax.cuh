@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "device/mla/pieces.cuh"
+#include "device/softmax_base.cuh"
 #include "device/vector.cuh"
 
 namespace quantern {
@@ -16,35 +17,36 @@ struct alignas(8) RowEnd {
 };
 
 /// The lanes that share the row differ in the bits of their index from kLow to below kHigh.
-template <int kLow, int kHigh>
+template <class Weight, int kLow, int kHigh>
 class RunningSoftmax {
  public:
   /// Turns `score(0)` to `score(kCount - 1)` into weights. Returns what the earlier ones shrink by.
   template <int kCount, class Score>
   __device__ float absorb(Score score) {
-    float peaks[2] = {fmaxf(peak_, score(0)), score(1)};
+    float peaks[2] = {score(0), score(1)};
 #pragma unroll
     for (int i = 2; i < kCount; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], score(i));
-    const float peak = over_lanes(fmaxf(peaks[0], peaks[1]), kLow, kHigh, kLarger);
-    const float factor = peak_ == kNoPeak ? 1 : approximate_exp2(peak_ - peak);
+    const float own = fmaxf(base_, softmax_base<Weight>(fmaxf(peaks[0], peaks[1])));
+    const float base = over_lanes(own, kLow, kHigh, kLarger);
+    const float factor = base_ == kNoBase ? 1 : approximate_exp2(base_ - base);
     sum_ *= factor;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sum_ += score(i) = approximate_exp2(score(i) - peak);
-    peak_ = peak;
+    for (int i = 0; i < kCount; ++i) sum_ += score(i) = approximate_exp2(score(i) - base);
+    base_ = base;
     return factor;
   }
 
   __device__ RowEnd finish(float value_scale) const {
     const float sum = over_lanes(sum_, kLow, kHigh, std::plus{});
     return {sum == 0 ? 0 : value_scale * approximate_reciprocal(sum),
-            peak_ + approximate_log2(sum)};
+            base_ + approximate_log2(sum)};
   }
 
  private:
-  static constexpr float kNoPeak =
-      -FLT_MAX;  ///< Finite, so that hidden scores less it are not NaN.
+  /// Finite, so that hidden scores less it are not NaN.
+  static constexpr float kNoBase = -FLT_MAX;
 
-  float peak_ = kNoPeak;
+  float base_ = kNoBase;
   float sum_ = 0;  ///< Of the lane's own columns.
 };
 

@@ -27,7 +27,7 @@ class ScoreWarp {
  private:
   using Value = typename Loader::Value;
   using Scores = Fragment<kWideTile.tokens>;
-  using Softmax = RunningSoftmax<1, 4>;
+  using Softmax = RunningSoftmax<Value, 1, 4>;
   static constexpr int kRegisterParts = Loader::Stages::kRegisterParts;
 
   __device__ bool leads() const { return threadIdx.x % kWarpgroupSize == 0; }
