@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-BUILD_TOOLS := "scikit-build-core>=0.11" "cmake>=3.26" ninja "torch>=2.11" "nvidia-cutlass>=4.2,<5"
+BUILD_TOOLS := "scikit-build-core>=1.2" "cmake>=4.4" ninja "torch>=2.11" "nvidia-cutlass>=4.2,<5"
 # Such as CMAKE_OPTIONS=-DQUANTERN_CUDA=OFF
 CMAKE_OPTIONS ?=
 EXTRAS = charts

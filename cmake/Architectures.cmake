@@ -24,10 +24,8 @@ endfunction()
 
 # Has nvcc compile `target` to machine code for each of the capabilities that follow.
 function(target_architectures target)
-  foreach(capability ${ARGN})
-    string(REGEX REPLACE "^90$" "90a" name ${capability})
-    target_compile_options(${target} PRIVATE
-      "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_${name},code=sm_${name}>")
-  endforeach()
+  list(TRANSFORM ARGN REPLACE "^90$" "90a" OUTPUT_VARIABLE names)
+  list(TRANSFORM names APPEND -real)
+  set_property(TARGET ${target} PROPERTY CUDA_ARCHITECTURES ${names})
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 endfunction()

@@ -6,6 +6,7 @@
 #include <array>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace quantern::binding {
 namespace {
@@ -105,7 +106,7 @@ Tensor allocate(TensorView& view) {
   AtenTensorHandle handle = nullptr;
   const AOTITorchError error =
       aoti_torch_empty_strided(view.rank, view.shape.data(), view.strides.data(),
-                               torch_dtypes()[static_cast<int>(view.dtype)],
+                               torch_dtypes()[std::to_underlying(view.dtype)],
                                cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
                                view.device.cuda_index, &handle);
   if (error != AOTI_TORCH_SUCCESS) {

@@ -1,8 +1,10 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 4.4)
 project(linear LANGUAGES CXX)
 
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 find_package(quantern 0.1 REQUIRED)
 add_executable(linear linear.cpp)
+target_compile_features(linear PRIVATE cxx_std_23)
 target_link_libraries(linear PRIVATE quantern::quantern)
 if(quantern_WITH_CUDA)
   target_compile_definitions(linear PRIVATE WITH_CUDA)

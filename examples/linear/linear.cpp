@@ -6,8 +6,8 @@
 #include <bit>
 #include <cmath>
 #include <cstdlib>
-#include <iostream>
 #include <memory>
+#include <print>
 #include <span>
 
 #ifdef WITH_CUDA
@@ -51,7 +51,7 @@ class Matrix {
 
 void check(const quantern::Status& status) {
   if (status.ok()) return;
-  std::cerr << status.message() << '\n';
+  std::println(stderr, "{}", status.message());
   std::exit(EXIT_FAILURE);
 }
 
@@ -85,8 +85,8 @@ int main() {
 #endif
 
   constexpr float kExpected = kWidth * 0.5F * 0.25F;
-  std::cout << "On the " << (device.is_cuda() ? "GPU" : "CPU") << ", y starts with "
-            << from_bfloat16(y.values.front()) << ", and should be " << kExpected << '\n';
+  std::println("On the {}, y starts with {}, and should be {}", device.is_cuda() ? "GPU" : "CPU",
+               from_bfloat16(y.values.front()), kExpected);
   const bool right = std::ranges::count(y.values, to_bfloat16(kExpected)) == std::ssize(y.values);
   return right ? EXIT_SUCCESS : EXIT_FAILURE;
 }

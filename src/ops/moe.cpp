@@ -1,5 +1,7 @@
 // The expert layer: [sort] [prepare x] gate and up [quantize] down, combine. The plan says which
 // of the steps in brackets the two GEMMs do themselves.
+#include <utility>
+
 #include "ops/expert_job.h"
 #include "ops/packed_weight.h"
 #include "rowwise/dispatch.h"
@@ -92,7 +94,7 @@ Status check_weights(const Moe& call, Job& job) {
   }
   constexpr std::array kFormats{"block scales", "channel scales", "packed weights"};
   const auto format_name = [&](const ExpertWeights& weights) {
-    return kFormats[static_cast<int>(weights.format)];
+    return kFormats[std::to_underlying(weights.format)];
   };
   if (down.format != gate_up.format) {
     return invalid_argument("down has ", format_name(down), ", expected ", format_name(gate_up),

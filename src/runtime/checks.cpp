@@ -76,7 +76,7 @@ bool is_empty(const TensorView& view) { return std::ranges::count(shape_of(view)
 std::string name_of(DType dtype) {
   constexpr std::array kNames{"float32", "bfloat16", "float16", "float8_e4m3fn",
                               "uint8",   "int8",     "int32",   "int64"};
-  return kNames[static_cast<int>(dtype)];
+  return kNames[std::to_underlying(dtype)];
 }
 
 Status check_extents(const char* name, const TensorView& view) {

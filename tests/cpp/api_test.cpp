@@ -34,7 +34,7 @@ class Api : public testing::Test {
 
   void expect_refusal(const Status& status, const std::string& text) const {
     EXPECT_EQ(status.code(), StatusCode::kInvalidArgument);
-    EXPECT_NE(status.message().find(text), std::string::npos) << status.message();
+    EXPECT_TRUE(status.message().contains(text)) << status.message();
     EXPECT_EQ(last_output(), kUnwritten);
   }
 

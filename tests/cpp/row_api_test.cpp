@@ -23,7 +23,7 @@ class RowApi : public testing::Test {
   void expect_refusal(const RowOp& op, const std::string& text) const {
     const Status status = run(op);
     EXPECT_EQ(status.code(), StatusCode::kInvalidArgument);
-    EXPECT_NE(status.message().find(text), std::string::npos) << status.message();
+    EXPECT_TRUE(status.message().contains(text)) << status.message();
     EXPECT_EQ(y, (std::array<float, 4>{}));
   }
 
