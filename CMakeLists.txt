@@ -8,7 +8,8 @@ endif()
 
 include(CheckLanguage)
 check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
+find_program(nvcc_on_path nvcc NO_CACHE NO_CMAKE_SYSTEM_PATH)
+if(CMAKE_CUDA_COMPILER OR nvcc_on_path)
   set(found_nvcc ON)
 else()
   set(found_nvcc OFF)
@@ -87,6 +88,11 @@ target_compile_features(quantern PUBLIC cxx_std_20)
 target_link_libraries(quantern PRIVATE OpenMP::OpenMP_CXX)
 
 if(QUANTERN_CUDA)
+  if(nvcc_on_path AND NOT CMAKE_CUDA_COMPILER)
+    unset(CMAKE_CUDA_COMPILER CACHE) # So that the next run looks again.
+    message(FATAL_ERROR "nvcc cannot compile a test program. If its host compiler is too new for "
+      "it, set CUDAHOSTCXX to an older GCC. -DQUANTERN_CUDA=OFF builds without it")
+  endif()
   enable_language(CUDA)
   find_package(CUDAToolkit 13.0 REQUIRED)
   find_python_package(cutlass_library "nvidia-cutlass" cutlass_root)
