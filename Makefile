@@ -68,8 +68,8 @@ lint:
 	$(VENV)/bin/pip install --quiet import-linter mypy ruff
 	$(VENV)/bin/python .ci/includes.py
 	$(VENV)/bin/lint-imports --no-cache
-	git ls-files '*.h' '*.cpp' '*.cuh' '*.cu' | xargs clang-format --dry-run --Werror
-	git ls-files '*.cpp' | xargs -P 2 -n 1 clang-tidy --quiet -p build
+	git ls-files '*.h' '*.cpp' '*.cuh' '*.cu' | xargs clang-format-22 --dry-run --Werror
+	git ls-files '*.cpp' | xargs -P 2 -n 1 clang-tidy-22 --quiet -p build
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy

@@ -90,7 +90,7 @@ class Chain {
     const int64_t width = next();
     if (width == 0) refuse();
     reads_result_ = index >= inputs_;
-    Tensor tensor = *slot(index);
+    Tensor tensor = slot(index).value();
     return width < 0 ? tensor : torch::stable::narrow(tensor, -1, first, width);
   }
 

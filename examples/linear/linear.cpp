@@ -60,7 +60,7 @@ float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} 
 
 }  // namespace
 
-int main() {
+int main() {  // NOLINT(bugprone-exception-escape): ending the program is the right answer.
   constexpr int kTokens = 3;
   constexpr int kChannels = 256;
   constexpr int kWidth = 512;

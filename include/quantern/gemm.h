@@ -26,9 +26,8 @@ struct Workspace {
 using WorkspaceAllocator = std::function<Workspace(int64_t bytes)>;
 
 template <class Call>
-concept TakesWorkspace = requires(const Call& call, int64_t& bytes) {
-  workspace_size(call, bytes);
-};
+concept TakesWorkspace =
+    requires(const Call& call, int64_t& bytes) { workspace_size(call, bytes); };
 
 /// `workspace` holds at least the call's `workspace_size`.
 template <TakesWorkspace Call>

@@ -117,7 +117,7 @@ bool can_reduce(const PrefillTiling& tiling, const GemmShape& shape, const Devic
 }
 
 void offer_prefill_tiles(const PlanRequest& request, const DeviceFacts& device, Choice& choice) {
-  for (int variant = 0; variant < static_cast<int>(kPrefillTiles.size()); ++variant) {
+  for (int variant = 0; variant < std::ssize(kPrefillTiles); ++variant) {
     for (const int splits : kSplits) {
       const PrefillTiling tiling{.variant = variant, .splits = splits};
       const bool reduces = splits > 1 || tiling.tile().k_groups() > 1;
@@ -169,10 +169,11 @@ GemmPlan plan_direct(const PlanRequest& request, const DeviceFacts& device) {
   if (request.shape.tokens > kMaxQuantizedTokens || !choice.plan()) {
     offer_prefill_tiles(request, device, choice);
   }
-  if (const auto* decode = std::get_if<DecodeTiling>(&*choice.plan())) {
+  const GemmPlan& plan = choice.plan().value();
+  if (const auto* decode = std::get_if<DecodeTiling>(&plan)) {
     return completed(*decode, request, device);
   }
-  return completed(std::get<PrefillTiling>(*choice.plan()), request, device);
+  return completed(std::get<PrefillTiling>(plan), request, device);
 }
 
 }  // namespace quantern

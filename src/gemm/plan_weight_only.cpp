@@ -112,14 +112,15 @@ GemmPlan plan_weight_only(const PlanRequest& request, const DeviceFacts& device)
     }
   }
   if (shape.format.kind == WeightKind::kPacked) {
-    for (int variant = 0; variant < static_cast<int>(kPackedPrefillTiles.size()); ++variant) {
+    for (int variant = 0; variant < std::ssize(kPackedPrefillTiles); ++variant) {
       choice.offer(PackedPrefillTiling{variant});
     }
   }
-  if (const auto* decode = std::get_if<DecodeTiling>(&*choice.plan())) {
+  const GemmPlan& plan = choice.plan().value();
+  if (const auto* decode = std::get_if<DecodeTiling>(&plan)) {
     return completed(*decode, request, device);
   }
-  return completed(std::get<PackedPrefillTiling>(*choice.plan()), request, device);
+  return completed(std::get<PackedPrefillTiling>(plan), request, device);
 }
 
 }  // namespace quantern

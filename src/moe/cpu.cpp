@@ -14,7 +14,7 @@ namespace {
 /// Indices by falling rank, and rising among equals.
 std::vector<int> by_rank(const std::vector<uint32_t>& ranks) {
   std::vector<int> order(ranks.size());
-  std::iota(order.begin(), order.end(), 0);
+  std::ranges::iota(order, 0);
   std::ranges::stable_sort(order, std::greater{}, [&](int index) { return ranks[index]; });
   return order;
 }

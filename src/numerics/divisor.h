@@ -10,7 +10,7 @@ namespace quantern {
 class Divisor {
  public:
   explicit constexpr Divisor(int divisor)
-      : shift_(31 + static_cast<int>(std::bit_width<unsigned>(divisor - 1))),
+      : shift_(31 + std::bit_width<unsigned>(divisor - 1)),
         factor_(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor))) {}
   [[nodiscard]] constexpr int divide(int dividend) const {
     return static_cast<int>(uint64_t{factor_} * static_cast<uint32_t>(dividend) >> shift_);

@@ -114,8 +114,7 @@ QUANTERN_HOST_DEVICE void multiply_by_hadamard(void* first, Stride stride) {
     butterflies(values, 1);
     [&]<int... kRows>(std::integer_sequence<int, kRows...>) {
       (store(signed_sum<kNegativeEntries<kOrder, kOrder - 1 - kRows>>(values)), ...);
-    }
-    (std::make_integer_sequence<int, kOrder>{});
+    }(std::make_integer_sequence<int, kOrder>{});
   }
 }
 

@@ -39,7 +39,7 @@ Status check_prologue(std::monostate /*none*/, const TensorView& /*x*/, Job& /*j
 
 Status check_prologue(const RmsNorm& norm, const TensorView& x, Job& job) {
   RowProblem& problem = job.problem;
-  if (!(std::isfinite(norm.eps) && norm.eps >= 0)) {
+  if (!std::isfinite(norm.eps) || norm.eps < 0) {
     return invalid_argument("eps is ", norm.eps, ", expected a finite number, 0 or more");
   }
   problem.prologue = PrologueKind::kNorm;

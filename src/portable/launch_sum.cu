@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) sum_splits(const __grid_constant__ S
 #pragma unroll
     for (int i = 0; i < kLoadsAtOnce; ++i)
       terms[i] = __ldcg(&channel.partial(min(first + i, params.splits - 1), token));
-      // In a tree. Given a chain, ptxas would wait for each load before it starts the next.
+    // In a tree. Given a chain, ptxas would wait for each load before it starts the next.
 #pragma unroll
     for (int i = kLoadsAtOnce - 1; i > 0; --i)
       terms[i & (i - 1)] += first + i < params.splits ? terms[i] : 0;

@@ -27,8 +27,7 @@ Status launch_row_kernel(const RowProblem& problem, const RowPlan& plan, Device 
                          const Launch& launch) {
   constexpr auto kLaunchers = []<int... kForms>(std::integer_sequence<int, kForms...>) {
     return std::array{launch_row_variant<kInput, PrologueForm{kForms}>...};
-  }
-  (std::make_integer_sequence<int, kPrologueForms>{});
+  }(std::make_integer_sequence<int, kPrologueForms>{});
   return kLaunchers[int(plan.prologue)](
       {launch.overlap, Divisor(plan.column_ctas), Divisor(plan.run_rows), plan, problem},
       {.grid = unsigned(plan.row_ctas) * plan.column_ctas,

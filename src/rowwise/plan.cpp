@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
 
 namespace quantern {
 namespace {
@@ -59,7 +60,7 @@ std::optional<RowRuns> runs_of(const Rows& rows, int length) {
   if (rows.rank > 2 || (rows.rank == 2 && rows.extents[0] != length)) return std::nullopt;
   const int64_t inner = rows.count == 1 ? 0 : rows.strides[0];  // One row serves all.
   const int64_t outer = rows.rank == 2 ? rows.strides[1] : length < rows.count ? length * inner : 0;
-  if (std::max(inner, outer) > UINT32_MAX) return std::nullopt;
+  if (!std::in_range<uint32_t>(std::max(inner, outer))) return std::nullopt;
   return RowRuns{rows.data, static_cast<uint32_t>(inner), static_cast<uint32_t>(outer)};
 }
 

@@ -20,7 +20,7 @@ TensorView contiguous_view(void* data, DType dtype, std::initializer_list<int64_
   TensorView view{.data = data, .dtype = dtype, .device = device};
   view.rank = static_cast<int>(shape.size());
   if (view.rank > kMaxRank) return view;  // Every op refuses it.
-  std::copy(shape.begin(), shape.end(), view.shape.begin());
+  std::ranges::copy(shape, view.shape.begin());
   make_dense(view);
   return view;
 }

@@ -29,7 +29,7 @@ PortableGemm random_gemm(std::mt19937& random) {
 }
 
 TEST(PortablePlan, CoversItsProblemAndFitsEveryCard) {
-  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp)
+  std::mt19937 random(0);
   for (int trial = 0; trial < 30000; ++trial) {
     const PortableGemm gemm = random_gemm(random);
     const DeviceFacts& card = kCards[trial % kCards.size()];

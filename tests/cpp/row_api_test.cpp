@@ -39,23 +39,23 @@ TEST_F(RowApi, WritesValuesAndCodesTogether) {
   EXPECT_EQ(y, (std::array<float, 4>{254, 96, 46, 4}));
   EXPECT_EQ(codes, (std::array<int8_t, 4>{127, 48, 23, 2}));
   EXPECT_EQ(scale, 2);
-  ASSERT_EQ(dequantize(op.quantizer->result, op.x).message(), "");
+  ASSERT_EQ(dequantize(op.quantizer.value().result, op.x).message(), "");
   EXPECT_EQ(x, y);
 }
 
 TEST_F(RowApi, ShortFormsQuantizeToFp8) {
   const RowOp op = call();
-  TensorView fp8 = op.quantizer->result.codes;
+  TensorView fp8 = op.quantizer.value().result.codes;
   fp8.dtype = DType::kFloat8E4M3;
-  ASSERT_EQ(quantize_group_fp8(op.x, fp8, op.quantizer->result.scales).message(), "");
+  ASSERT_EQ(quantize_group_fp8(op.x, fp8, op.quantizer.value().result.scales).message(), "");
   EXPECT_EQ(scale, 200.0F / 448);
-  ASSERT_EQ(quantize_block_fp8(op.x, fp8, op.quantizer->result.scales, true).message(), "");
+  ASSERT_EQ(quantize_block_fp8(op.x, fp8, op.quantizer.value().result.scales, true).message(), "");
   EXPECT_EQ(scale, 0.5F);
 }
 
 TEST_F(RowApi, ShortFormsRefuseOtherFormats) {
   const RowOp op = call();
-  QuantizedTensor result = op.quantizer->result;
+  QuantizedTensor result = op.quantizer.value().result;
   EXPECT_EQ(quantize_block_fp8(op.x, result.codes, result.scales).message(),
             "codes has dtype int8, expected float8_e4m3fn");
   result.codes.dtype = DType::kFloat8E4M3;
@@ -70,12 +70,12 @@ TEST_F(RowApi, ShortFormsRefuseOtherFormats) {
 TEST_F(RowApi, RefusesWhatItWouldHaveToIgnore) {
   expect_refusal({.x = call().x}, "neither out nor a quantizer");
   RowOp op = call();
-  op.quantizer->result.group = {2, 64};
+  op.quantizer.value().result.group = {2, 64};
   expect_refusal(op, "group_shape is [2, 64]");
-  op.quantizer->result.group = {1, 32};
+  op.quantizer.value().result.group = {1, 32};
   expect_refusal(op, "group_size is 32, expected 64 or 128");
   op = call();
-  op.quantizer->static_scales = op.quantizer->power_of_two_scales = true;
+  op.quantizer.value().static_scales = op.quantizer.value().power_of_two_scales = true;
   expect_refusal(op, "static scales are used as they are");
 }
 

@@ -90,8 +90,7 @@ __device__ __forceinline__ void issue(Fragment<kColumns, T>& sums, bool restarts
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     Mma::fma(operands..., sums.values[kIndex]...,
              restarts ? cute::GMMA::ScaleOut::Zero : cute::GMMA::ScaleOut::One);
-  }
-  (std::make_index_sequence<kColumns / 2>{});
+  }(std::make_index_sequence<kColumns / 2>{});
 }
 
 template <class Code, auto kColumnsMajor = cute::GMMA::Major::K, int kColumns, class T>

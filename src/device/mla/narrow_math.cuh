@@ -93,7 +93,8 @@ class NarrowMath {
 
   __device__ void write(NarrowExchange& exchange) {
     const PieceOutput<T> output(call_, rows_);
-    auto* const staging = reinterpret_cast<uint32_t(*)[kPartWidth / 2 + 4]>(exchange.scores[warp_]);
+    auto* const staging =
+        reinterpret_cast<uint32_t (*)[kPartWidth / 2 + 4]>(exchange.scores[warp_]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float factor = output.template end_row<2 * Totals::kOctets, 1>(

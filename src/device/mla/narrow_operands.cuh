@@ -99,7 +99,7 @@ class NarrowOperands {
     Latents latents;
 #pragma unroll
     for (int chunk = 0; chunk < kRowChunks; ++chunk) {
-      uint32_t(&words)[kNarrowOctets] = latents.words[chunk * Totals::kOctets / kRowChunks];
+      uint32_t (&words)[kNarrowOctets] = latents.words[chunk * Totals::kOctets / kRowChunks];
       cute::SM75_U16x8_LDSM_T::copy(
           *shared_at<cute::uint128_t>((stage + latent_offset_) ^ chunk * kChunk), words[0],
           words[1], words[2], words[3]);

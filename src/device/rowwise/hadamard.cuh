@@ -100,9 +100,8 @@ class HadamardPrologue : public NoPrologue<Shape> {
   }
 
   __device__ void stage(Values& values, int part) const {
-    for_each_quad(values, part, [](float4& quad, const float* own) {
-      quad = {own[0], own[1], own[2], own[3]};
-    });
+    for_each_quad(values, part,
+                  [](float4& quad, const float* own) { quad = {own[0], own[1], own[2], own[3]}; });
   }
 
   __device__ void mix_in_shared_memory(int count) const {

@@ -50,7 +50,7 @@ class ScoreWarp {
         swizzled(matrix_row() * kBlock + lane_index() / kWarpRows * kChunk, kBlock);
 #pragma unroll
     for (int step = 0; step < kRegisterParts * kMmaSteps; ++step) {
-      uint32_t(&pairs)[4] = queries_.steps[step];
+      uint32_t (&pairs)[4] = queries_.steps[step];
       cute::SM75_U32x4_LDSM_N::copy(
           *shared_at<cute::uint128_t>((source ^ step % kMmaSteps * 2 * kChunk) +
                                       step / kMmaSteps * kQueryPartBytes),
