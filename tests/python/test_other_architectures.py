@@ -41,6 +41,16 @@ def test_a_module_that_reads_a_weight_gets_its_values(device, scheme):
         assert_same_bits(same(x), model(x))
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_such_a_linear_merges_and_splits_by_its_codes(scheme):
+    model = quantern.quantize(ReadsItsWeights().half(), scheme)
+    x = torch.randn(9, 128, dtype=torch.float16)
+    expected = model.up_proj(x)
+    merged = type(model.gate_proj).merge(model.gate_proj, model.up_proj)
+    assert_same_bits(merged(x)[:, 128:], expected)
+    assert_same_bits(model.up_proj.split([128])[0](x), expected)
+
+
 @pytest.mark.parametrize("scheme", ["fp8-block", "w8a16"])
 def test_mamba_multiplies_by_a_weight_itself(tmp_path, scheme):
     plain = tiny("Mamba")

@@ -79,7 +79,7 @@ class Fp8BlockLinear(StoredLinear):
         check_whole_blocks([(layer.n_offset, layer.out_features) for layer in layers])
         first = layers[0]
         merged = cls.from_quantized(
-            torch.cat([layer.weight for layer in layers]),
+            torch.cat([layer._codes for layer in layers]),
             torch.cat([layer.weight_scale_inv for layer in layers]),
             joined_bias(layers),
             power_of_two_scales=first.power_of_two_scales,
@@ -99,7 +99,7 @@ class Fp8BlockLinear(StoredLinear):
             first, end = self.n_offset + rows.start, self.n_offset + rows.stop
             parts.append(
                 self.from_quantized(
-                    self.weight[rows],
+                    self._codes[rows],
                     self.weight_scale_inv[first // BLOCK : ceil_div(end, BLOCK)],
                     rows_of(self.bias, rows),
                     power_of_two_scales=self.power_of_two_scales,
@@ -117,7 +117,7 @@ class Fp8BlockLinear(StoredLinear):
         """
         if dim not in (0, 1):
             raise ValueError(f"dim is {dim}, expected 0 or 1")
-        step, extent = (K_STEP if dim else 1), self.weight.shape[dim]
+        step, extent = (K_STEP if dim else 1), self._codes.shape[dim]
         if not 0 <= start < stop <= extent or start % step or stop % step:
             raise ValueError(
                 f"start and stop are {start} and {stop}, expected rising multiples of {step}"
@@ -131,7 +131,7 @@ class Fp8BlockLinear(StoredLinear):
         if self.bias is not None and (dim == 0 or start == 0):
             bias = (self.bias if dim else self.bias[start:stop]).clone()
         return self.from_quantized(
-            self.weight.narrow(dim, start, stop - start).clone(),
+            self._codes.narrow(dim, start, stop - start).clone(),
             self.weight_scale_inv.narrow(dim, first_block, blocks).clone(),
             bias,
             power_of_two_scales=self.power_of_two_scales,

@@ -115,7 +115,7 @@ class ScaledLinear(StoredLinear):
         )
         first = layers[0]
         merged = cls.from_quantized(
-            torch.cat([layer.weight for layer in layers]),
+            torch.cat([layer._codes for layer in layers]),
             torch.cat([layer.weight_scale.expand(layer.out_features, 1) for layer in layers]),
             joined_bias(layers),
             input_scale=first.input_scale,
@@ -131,7 +131,7 @@ class ScaledLinear(StoredLinear):
         """Undo `merge`. The parts work on views of this layer's weight."""
         return [
             self.from_quantized(
-                self.weight[rows],
+                self._codes[rows],
                 self.weight_scale.expand(self.out_features, 1)[rows].clone(),
                 rows_of(self.bias, rows),
                 zero_points=self.zero_points,
