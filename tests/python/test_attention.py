@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -46,14 +48,15 @@ def test_one_large_score_takes_all_weight(device):
     assert_same_bits(check_attention(arguments, guards)[0, 0], arguments["values"][0, 0, 77])
 
 
-def test_weights_that_would_be_subnormal_in_fp16_count(device):
+def test_weights_below_the_range_of_fp16_count(device):
     arguments, guards = attention_case([16], 1, 1, 64, device, torch.float16, norms=False)
     query = prepared(arguments, "q")[0][0, 0]
     arguments["k"].zero_()
     keys, values = arguments["keys"][0, 0], arguments["values"][0, 0]
     keys[:16], values[:16] = 0, 30000
-    # The others then have e^-18 of its weight, which is below half of the least FP16 number.
-    keys[0], values[0] = 18 / arguments["softmax_scale"] * query / query.square().sum(), 0
+    # The others then have 2^-26 of its weight, which FP16 would round to zero.
+    score = 26 * math.log(2) / arguments["softmax_scale"]
+    keys[0], values[0] = score * query / query.square().sum(), 0
     check_attention(arguments, guards)
 
 
