@@ -3,6 +3,7 @@
 // merges the CTA's results for it; in one CTA that warp also merges the cluster's.
 #pragma once
 
+#include <cfloat>
 #include <numbers>
 
 #include "device/attention/new_token.cuh"

@@ -1,10 +1,8 @@
 // A warp's attention to its tiles of the cache, which go from global memory straight to mma.sync.
 #pragma once
 
-#include <cfloat>
-
 #include "attention/problem.h"
-#include "device/softmax_base.cuh"
+#include "device/running_softmax.cuh"
 #include "device/vector.cuh"
 #include "device/warp_mma.cuh"
 
@@ -59,10 +57,10 @@ class CacheTiles {
 
   /// To one result for each of the first `heads`.
   __device__ void save(Weighted<kWidth>* results, int heads) const {
-    const float sum = over_lanes(sum_, 1, 4, [](float left, float right) { return left + right; });
+    const float sum = softmax_.sum_of_weights();
     if (quad() >= heads) return;
     Weighted<kWidth>& result = results[quad()];
-    if (member() == 0) result.base = base_, result.sum = sum;
+    if (member() == 0) result.base = softmax_.base(), result.sum = sum;
 #pragma unroll
     for (int index = 0; index < kWidth / kTileHeads; ++index) {
       const int column = (index / kVector * kTileHeads + 2 * member()) * kVector + index % kVector;
@@ -132,12 +130,7 @@ class CacheTiles {
   }
 
   __device__ void accumulate(float (&scores)[4]) {
-    const float peak = fmaxf(fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3]));
-    const float base = over_lanes(fmaxf(base_, softmax_base<T>(peak)), 1, 4, kLarger);
-    const float factor = approximate_exp2(base_ - base);
-    base_ = base;
-    sum_ *= factor;
-    for (float& score : scores) sum_ += score = approximate_exp2(score - base);
+    const float factor = softmax_.template absorb<4>([&](int i) -> float& { return scores[i]; });
     const uint32_t low = narrow_pair(scores[0], scores[1], kDTypeOf<T>);
     const uint32_t high = narrow_pair(scores[2], scores[3], kDTypeOf<T>);
 #pragma unroll
@@ -161,8 +154,7 @@ class CacheTiles {
   int step_;
   Vector<T> keys_[2][kKeyVectors];
   Vector<T> values_[4][kValueVectors];
-  float base_ = -FLT_MAX;
-  float sum_ = 0;
+  RunningSoftmax<T, 1, 4> softmax_;
   float totals_[kWidth / kTileHeads][2] = {};
 };
 

@@ -1,54 +1,13 @@
-// The online softmax of a row, and the way that a piece's results leave. Scores are in units of
-// log2.
+// What goes into MLA's softmax, and the way that a piece's results leave.
 #pragma once
 
-#include <cfloat>
 #include <numbers>
 
 #include "device/mla/pieces.cuh"
-#include "device/softmax_base.cuh"
+#include "device/running_softmax.cuh"
 #include "device/vector.cuh"
 
 namespace quantern {
-
-struct alignas(8) RowEnd {
-  float normalizer;
-  float log2_sum;
-};
-
-/// The lanes that share the row differ in the bits of their index from kLow to below kHigh.
-template <class Weight, int kLow, int kHigh>
-class RunningSoftmax {
- public:
-  /// Turns `score(0)` to `score(kCount - 1)` into weights. Returns what the earlier ones shrink by.
-  template <int kCount, class Score>
-  __device__ float absorb(Score score) {
-    float peaks[2] = {score(0), score(1)};
-#pragma unroll
-    for (int i = 2; i < kCount; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], score(i));
-    const float own = fmaxf(base_, softmax_base<Weight>(fmaxf(peaks[0], peaks[1])));
-    const float base = over_lanes(own, kLow, kHigh, kLarger);
-    const float factor = base_ == kNoBase ? 1 : approximate_exp2(base_ - base);
-    sum_ *= factor;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum_ += score(i) = approximate_exp2(score(i) - base);
-    base_ = base;
-    return factor;
-  }
-
-  __device__ RowEnd finish(float value_scale) const {
-    const float sum = over_lanes(sum_, kLow, kHigh, std::plus{});
-    return {sum == 0 ? 0 : value_scale * approximate_reciprocal(sum),
-            base_ + approximate_log2(sum)};
-  }
-
- private:
-  /// Finite, so that hidden scores less it are not NaN.
-  static constexpr float kNoBase = -FLT_MAX;
-
-  float base_ = kNoBase;
-  float sum_ = 0;  ///< Of the lane's own columns.
-};
 
 /// Scores are hidden by subtracting this, so that a missing page's NaN reaches every row.
 inline constexpr float kHiding = INFINITY;
