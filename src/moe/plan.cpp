@@ -44,7 +44,9 @@ int weight_stage_bytes(const ExpertWeights& weights, int half) {
 }  // namespace
 
 ExpertPlan plan_experts(const ExpertRequest& request) {
-  if (request.portable) return {.tile_tokens = portable_tile_tokens(request.load)};
+  // A lone token's pairs share no weights, so each is a tile as it stands.
+  if (request.portable)
+    return {.tile_tokens = portable_tile_tokens(request.load), .sorts = request.tokens == 1};
   ExpertPlan plan;
   if (request.packed) {
     plan.tile_tokens = packed_tile_tokens(request);

@@ -24,7 +24,7 @@ struct ExpertPlan {
   /// Channels take wgmma's rows. Otherwise tokens do, as in the direct prefill kernel.
   bool swapped = true;
   bool quantizes = false;  ///< The GEMMs take 16-bit tokens for FP8 weights.
-  bool sorts = false;      ///< They need no table.
+  bool sorts = false;      ///< They find their tiles themselves, and need no table.
 };
 
 struct ExpertRequest {

@@ -55,7 +55,7 @@ struct Combination {
 /// out[pair] = tokens[its row] · weightᵀ of its expert; if that is gated, silu(gate) · up.
 struct ExpertGemm {
   Routing routing;
-  TileTable table;  ///< Absent for a kernel that sorts the pairs itself.
+  TileTable table;  ///< Absent for a kernel that finds its tiles itself.
   ExpertWeights weights;
   Divisor by_pairs_per_row{1};  ///< From a pair to its row of `tokens`.
   bool power_of_two = false;

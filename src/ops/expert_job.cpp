@@ -81,7 +81,9 @@ Status ExpertJob::multiply(const ExpertGemm& gemm, const Launch& launch) const {
     if (request.portable) {
       const Routing& routing = gemm.routing;
       const TokenTiles tiles{
-          plan.tile_tokens, TileTable::most_tiles(routing.pairs, routing.experts, plan.tile_tokens),
+          plan.tile_tokens,
+          plan.sorts ? routing.pairs
+                     : TileTable::most_tiles(routing.pairs, routing.experts, plan.tile_tokens),
           busy_experts(routing, request.load) * std::max(request.load / plan.tile_tokens, 1.0)};
       const PortableGemm portable = as_portable(gemm);
       return launch_portable(

@@ -54,6 +54,7 @@ PortableGemm as_portable(const ExpertGemm& gemm) {
               .dtype = gemm.dtype,
               .tokens = gemm.routing.pairs,
               .channels = weights.outputs()},
+      .routing = gemm.routing,
       .table = gemm.table,
       .by_pairs_per_row = gemm.by_pairs_per_row};
   if (weights.per_channel()) {

@@ -13,10 +13,12 @@ struct PortableGemm {
   TotalScales totals;  ///< Its channels' scales are those of the first part of expert 0.
   GemmOutput out;
   void* partials = nullptr;  ///< [splits, tokens, channels] sums, if K is split.
-  TileTable table;           ///< Absent for a dense GEMM.
+  Routing routing;           ///< Has no experts for a dense GEMM.
+  TileTable table;           ///< Without one, each of the experts' pairs is a tile.
   Divisor by_pairs_per_row{1};
 
-  [[nodiscard]] constexpr bool of_experts() const { return table.count != nullptr; }
+  [[nodiscard]] constexpr bool of_experts() const { return routing.experts > 0; }
+  [[nodiscard]] constexpr bool is_sorted() const { return table.count != nullptr; }
   /// Experts' tokens and outputs include a shard's padding. Others start past it.
   [[nodiscard]] constexpr int first_token_byte() const {
     return of_experts() ? 0 : weights.k_offset;

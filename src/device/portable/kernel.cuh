@@ -91,9 +91,13 @@ __global__ void __launch_bounds__(kMaxPortableWarps* kWarpSize, 2)
   await_inputs();
   release_successor(params.overlap);
   ExpertTile tile{minor * kColumns, 0, uint16_t(min(gemm.out.tokens - minor * kColumns, kColumns))};
-  if (gemm.of_experts()) {
+  if (gemm.is_sorted()) {
     if (major >= *gemm.table.count) return;
     tile = gemm.table.tiles[major];
+  } else if (gemm.of_experts()) {
+    const int expert = gemm.routing.expert(major);
+    if (expert == kNoExpert) return;
+    tile = {major, uint16_t(expert), 1};
   }
   multiply_tile<Strip, kColumns>(params, tile, gemm.of_experts() ? minor : major);
 }

@@ -23,7 +23,7 @@ class TileTokens {
 #pragma unroll 1
     for (int token = threadIdx.x; token < count_; token += blockDim.x) {
       const int target =
-          gemm.of_experts() ? gemm.table.order[tile.first + token] : tile.first + token;
+          gemm.is_sorted() ? gemm.table.order[tile.first + token] : tile.first + token;
       const int source = gemm.by_pairs_per_row.divide(target);
       TileToken& own = record(token);
       own.bytes =
