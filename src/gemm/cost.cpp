@@ -38,6 +38,15 @@ double waves_of(const DecodeTiling& tiling, const GemmShape& shape, const Device
 /// Whether the weights have 8 bits rather than 4, which takes more instructions.
 bool has_bytes(OperandFormat format) { return format.channel_bytes >= kBlock; }
 
+/// A warpgroup's K block, where dequantizing and many columns' products share an SM.
+double wide_block_microseconds(OperandFormat format, int columns) {
+  constexpr double kDequantize = 0.22;
+  constexpr double kDequantizeBytes = 0.011;
+  constexpr double kMultiplyColumn = 2.38e-3;
+  const double dequantize = kDequantize + (has_bytes(format) ? kDequantizeBytes : 0);
+  return std::pow(std::pow(dequantize, 4) + std::pow(kMultiplyColumn * columns, 4), 0.25);
+}
+
 double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
                           const DeviceFacts& device) {
   constexpr double kLaunchAndStore = 1.57;
@@ -65,8 +74,11 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
   const int columns = tiling.columns();
   const double dequantize = kDequantize + (has_bytes(shape.format) ? kDequantizeBytes : 0);
   const double step =
-      std::max(kStep + tiling.warpgroups() * (dequantize + kMultiplyColumn * columns),
-               kLoneStep + kLoneColumn * columns);
+      std::max({kStep + tiling.warpgroups() * (dequantize + kMultiplyColumn * columns),
+                kLoneStep + kLoneColumn * columns,
+                columns > kSaturatingColumns
+                    ? tiling.warpgroups() * wide_block_microseconds(shape.format, columns)
+                    : 0});
   double loads =
       (tiling.step_weight_bytes() + tiling.step_token_bytes()) / 1024.0 * kKilobyteIntoOneSm;
   if (shape.format.kind == WeightKind::kAwq) loads += tiling.blocks_per_step() * kAwqBlock;
@@ -227,19 +239,13 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
 double estimate_microseconds(const PackedPrefillTiling& tiling, const GemmShape& shape,
                              const DeviceFacts& device) {
   constexpr double kLaunch = 1.72;
-  // A block, for each warpgroup.
-  constexpr double kDequantize = 0.22;
-  constexpr double kDequantizeBytes = 0.011;
-  constexpr double kMultiplyToken = 2.38e-3;
   constexpr double kStoreOutput = 0.05e-3;
 
   const PackedPrefillTile tile = tiling.tile();
   const double tiles =
       std::ceil(1.0 * shape.tokens / tile.tokens) * ceil_div(shape.channels, tile.channels);
   const double waves = std::ceil(tiles / device.sm_count);
-  const double dequantize = kDequantize + (has_bytes(shape.format) ? kDequantizeBytes : 0);
-  const double block =
-      std::pow(std::pow(dequantize, 4) + std::pow(kMultiplyToken * tile.tokens, 4), 0.25);
+  const double block = wide_block_microseconds(shape.format, tile.tokens);
   const double math = waves * shape.k_blocks * tile.channels / kMmaRows * block;
   return kLaunch + soft_maximum(weight_microseconds(shape, device), math) +
          waves * tile.tokens * tile.channels * kStoreOutput;

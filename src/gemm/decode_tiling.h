@@ -1,21 +1,25 @@
 // How the decode kernels divide their work and lay out shared memory.
 #pragma once
 
-#include <bit>
-
 #include "gemm/tiling.h"
 
 namespace quantern {
 
-/// The compiled sizes of wgmma's flexible side are this one, doubled up to the format's limit.
 inline constexpr int kLeastDecodeColumns = 8;
 /// Up to this size, weight-only kernels scale sums rather than weights, which rounds differently.
 inline constexpr int kMaxScaledSumColumns = 32;
+/// Beyond this size the tensor cores set their pace, so unused columns are no longer cheap.
+inline constexpr int kSaturatingColumns = 64;
 inline constexpr int kMaxDecodeWarpgroups = 4;
 /// A warpgroup quantizes 16 groups at a time, and a thread stays with one token.
 inline constexpr int kMaxQuantizedTokens = 16;
 /// A token that is quantized as a whole has an extent, a scale and a zero point.
 inline constexpr int kTokenRecordBytes = 16;
+
+/// The least compiled size of wgmma's flexible side that holds `used`: 8, 16 or a multiple of 32.
+constexpr int decode_columns(int used) {
+  return used > 16 ? round_up(used, 32) : round_up(used, kLeastDecodeColumns);
+}
 
 /// A CTA computes `channels` x `tokens` outputs over 1/`splits` of K, in steps of
 /// blocks_per_step().
@@ -66,10 +70,15 @@ struct DecodeTiling {
       const int end = std::min(ceil_div(row + kMmaRows, channels), stacked_blocks);
       blocks = std::max(blocks, end - row / channels);
     }
-    return std::max(static_cast<int>(std::bit_ceil<unsigned>(blocks * tokens)), least_columns);
+    return std::max(decode_columns(blocks * tokens), least_columns);
   }
   [[nodiscard]] constexpr int threads() const {
     return warpgroups() * kWarpgroupSize + (k_groups + (quantizes ? 0 : 1)) * kWarpSize;
+  }
+  /// The loaders take the registers of one more.
+  [[nodiscard]] constexpr int most_warpgroups() const {
+    return std::min(kRegistersPerSm / (kWarpgroupSize * format.decode_registers(columns())) - 1,
+                    kMaxDecodeWarpgroups);
   }
   /// Whether an SM has the registers for two CTAs.
   [[nodiscard]] constexpr bool fits_twice() const {

@@ -23,10 +23,11 @@ void offer_stackings(DecodeTiling tiling, const PlanRequest& request, const Devi
   const bool stacks = !request.batch_invariant && tiling.format.kind == WeightKind::kPacked;
   const int most_blocks = stacks ? kMaxDecodeWarpgroups * kMmaRows / tiling.channels : 1;
   const int most_groups = request.batch_invariant ? 1 : 2;
+  const int most_columns = std::max(tiling.columns(), kSaturatingColumns);
   for (; tiling.stacked_blocks <= most_blocks; ++tiling.stacked_blocks) {
-    if (tiling.columns() > tiling.format.max_decode_columns()) return;
+    if (tiling.columns() > most_columns) return;
     for (tiling.k_groups = 1; tiling.k_groups <= most_groups; ++tiling.k_groups) {
-      if (tiling.warpgroups() > kMaxDecodeWarpgroups ||
+      if (tiling.warpgroups() > tiling.most_warpgroups() ||
           ceil_div(k_blocks, tiling.blocks_per_step()) < tiling.splits) {
         break;
       }
@@ -42,7 +43,7 @@ void offer_decode_tiles(const PlanRequest& request, const DeviceFacts& device, i
   const GemmShape& shape = request.shape;
   DecodeTiling tiling{.format = shape.format};
   tiling.tokens = shape.tokens == 1 ? 1 : round_up(ceil_div(shape.tokens, token_tiles), 2);
-  // Only the widest kernel rounds as the prefill kernel does.
+  // Only the wider kernels round as the prefill kernel does.
   if (request.batch_invariant) tiling.least_columns = 2 * kMaxScaledSumColumns;
   for (const int splits : kSplits) {
     const int columns = device.resident_clusters[splits] / token_tiles;
@@ -51,7 +52,7 @@ void offer_decode_tiles(const PlanRequest& request, const DeviceFacts& device, i
     tiling.splits = splits;
     tiling.channels =
         round_up(ceil_div(shape.channels, std::max(columns, 1)), shape.format.channel_step());
-    if (tiling.channels > kMaxDecodeWarpgroups * kMmaRows) {
+    if (tiling.channels > tiling.most_warpgroups() * kMmaRows) {
       if (splits > 1) continue;
       tiling.channels = 2 * kMmaRows;
     }
@@ -105,11 +106,14 @@ PackedPrefillTiling completed(PackedPrefillTiling tiling, const PlanRequest& req
 GemmPlan plan_weight_only(const PlanRequest& request, const DeviceFacts& device) {
   const GemmShape& shape = request.shape;
   Choice choice(shape, device);
-  const int widest = shape.format.max_decode_columns();
-  for (int tokens = widest; tokens >= 16 && shape.tokens <= kMaxDecodeTokens; tokens /= 2) {
-    if (tokens == widest || (shape.tokens > tokens && !request.batch_invariant)) {
-      offer_decode_tiles(request, device, ceil_div(shape.tokens, tokens), choice);
-    }
+  int offered_tiles = 0;
+  for (const int tokens : {128, 96, 64, 32, 16}) {
+    const int token_tiles = ceil_div(shape.tokens, tokens);
+    if (shape.tokens > kMaxDecodeTokens ||
+        (request.batch_invariant && tokens <= kMaxScaledSumColumns))
+      break;
+    if (tokens > shape.format.max_decode_columns() || token_tiles == offered_tiles) continue;
+    offer_decode_tiles(request, device, offered_tiles = token_tiles, choice);
   }
   if (shape.format.kind == WeightKind::kPacked) {
     for (int variant = 0; variant < std::ssize(kPackedPrefillTiles); ++variant) {

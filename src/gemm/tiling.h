@@ -81,10 +81,12 @@ struct OperandFormat {
   [[nodiscard]] constexpr int channel_step() const {
     return kind == WeightKind::kAwq ? 32 : kind == WeightKind::kPacked ? 16 : 8;
   }
-  [[nodiscard]] constexpr int max_decode_columns() const { return in_registers() ? 64 : 32; }
+  [[nodiscard]] constexpr int max_decode_columns() const {
+    return kind == WeightKind::kPacked ? 128 : kind == WeightKind::kAwq ? 64 : 32;
+  }
   /// Capped so that the next kernel's CTA finds room on the SM.
   [[nodiscard]] constexpr int decode_registers(int columns) const {
-    if (columns == 64) return 96;
+    if (columns >= 64) return columns == 64 ? 96 : 128;
     return (columns == 32 ? 80 : 72) + (kind == WeightKind::kAwq ? 8 : 0);
   }
 

@@ -60,7 +60,7 @@ def test_any_small_shape(device, dtype, tokens, channels, width, with_bias, pad,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("most_tokens", [4, 16, 32, 64, 600, 4500])
+@pytest.mark.parametrize("most_tokens", [4, 16, 32, 64, 130, 600, 4500])
 @given(random=st.randoms(use_true_random=True), **FORMATS, **OUTPUTS)
 def test_any_large_shape(dtype, most_tokens, random, with_bias, pad, **form):
     tokens = random.randint(most_tokens // 4, most_tokens)
@@ -77,13 +77,14 @@ def test_every_format_in_every_kernel(device, dtype, code, group_size):
     sizes = [(1, 72), (37, 72)]
     if device == "cuda":
         sizes += [(16, 8192), (32, 8192), (64, 8192), (256, 4096), (384, 4096), (512, 4096)]
-        sizes += [(768, 4096), (2048, 4096), (48, 24576), (128, 24576)]
+        sizes += [(768, 4096), (2048, 4096), (48, 24576), (128, 24576), (83, 4096), (250, 2048)]
     for scale_dtype in (dtype, torch.float32):
         for tokens, channels in sizes:
+            width = 8192 if tokens in (83, 250) else 1024  # The widest wgmma is for a split K.
             weight = random_weight(
-                channels, 1024, device, code, group_size, group_size != -1, scale_dtype=scale_dtype
+                channels, width, device, code, group_size, group_size != -1, scale_dtype=scale_dtype
             )
-            check(activations(tokens, 1024, device=device, dtype=dtype), weight)
+            check(activations(tokens, width, device=device, dtype=dtype), weight)
 
 
 @pytest.mark.gpu

@@ -104,12 +104,13 @@ __global__ void __maxnreg__(Operands::kFormat.decode_registers(Operands::kColumn
 }
 
 /// Returns `use.operator()<kColumns>()` for the tiling's size of wgmma.
-template <int kWidest, class Use>
+template <int kWidest, int kColumns = kLeastDecodeColumns, class Use>
 Status with_columns(const DecodeTiling& tiling, Use use) {
-  if constexpr (kWidest > kLeastDecodeColumns) {
-    if (tiling.columns() < kWidest) return with_columns<kWidest / 2>(tiling, use);
+  if constexpr (kColumns < kWidest) {
+    if (tiling.columns() > kColumns)
+      return with_columns<kWidest, decode_columns(kColumns + 1)>(tiling, use);
   }
-  return use.template operator()<kWidest>();
+  return use.template operator()<kColumns>();
 }
 
 template <class Operands>

@@ -120,7 +120,7 @@ class DecodeEpilogue {
 
   /// Adds `count` strips from shared memory.
   __device__ void add(Strip& sums, SharedAddress source, int count, int stride_bytes) const {
-    constexpr int kAtOnce = kPatches > 4 ? 2 : 4;
+    constexpr int kAtOnce = std::clamp(16 / kPatches, 1, 4);
 #pragma unroll 1
     do {
       Strip terms[kAtOnce] = {};
