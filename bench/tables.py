@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import geometric_mean
 
-from quantern.bench.cases import Case
+from gaps import find_gaps
+from quantern.bench.cases import FAMILIES, Case
 from quantern.bench.measure import Result
 from records import RESULTS, read_results, roofline
 
@@ -262,3 +263,15 @@ def mla_modes() -> Rows:
             count, heads, length = case.shape
             shares = (_mode_share(mode, case.__eq__) for mode in ("portable", "invariant"))
             yield f"{count} x {length}", heads, *shares
+
+
+@table
+def survey() -> Rows:
+    results, card = read_results(RESULTS / "h200-survey.csv")
+    gaps = find_gaps(results, card)
+    yield "Kind", "Cases", "That miss a target", "The worst", "By"
+    for topic in dict.fromkeys(FAMILIES[result.case.family].topic for result in results):
+        cases = {result.case for result in results if FAMILIES[result.case.family].topic == topic}
+        own = [gap for gap in gaps if gap.result.case in cases]
+        worst = [f"`{' '.join(own[0].result.case.key)}`", f"{own[0].excess - 1:.0%}"] if own else []
+        yield topic, len(cases), len({gap.result.case for gap in own}), *(worst or ["", ""])
