@@ -273,5 +273,7 @@ def survey() -> Rows:
     for topic in dict.fromkeys(FAMILIES[result.case.family].topic for result in results):
         cases = {result.case for result in results if FAMILIES[result.case.family].topic == topic}
         own = [gap for gap in gaps if gap.result.case in cases]
-        worst = [f"`{' '.join(own[0].result.case.key)}`", f"{own[0].excess - 1:.0%}"] if own else []
-        yield topic, len(cases), len({gap.result.case for gap in own}), *(worst or ["", ""])
+        worst = "", ""
+        if own:
+            worst = f"`{' '.join(own[0].result.case.key)}`", f"{own[0].excess - 1:.0%}"
+        yield topic, len(cases), len({gap.result.case for gap in own}), *worst

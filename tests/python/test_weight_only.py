@@ -77,10 +77,12 @@ def test_every_format_in_every_kernel(device, dtype, code, group_size):
     sizes = [(1, 72), (37, 72)]
     if device == "cuda":
         sizes += [(16, 8192), (32, 8192), (64, 8192), (256, 4096), (384, 4096), (512, 4096)]
-        sizes += [(768, 4096), (2048, 4096), (48, 24576), (128, 24576), (83, 4096), (250, 2048)]
+        sizes += [(768, 4096), (2048, 4096), (48, 24576), (128, 24576)]
+    shapes = [(*size, 1024) for size in sizes]
+    if device == "cuda":
+        shapes += [(83, 4096, 8192), (250, 2048, 8192)]  # The widest wgmma is for a split K.
     for scale_dtype in (dtype, torch.float32):
-        for tokens, channels in sizes:
-            width = 8192 if tokens in (83, 250) else 1024  # The widest wgmma is for a split K.
+        for tokens, channels, width in shapes:
             weight = random_weight(
                 channels, width, device, code, group_size, group_size != -1, scale_dtype=scale_dtype
             )
