@@ -121,7 +121,6 @@ if(QUANTERN_CUDA)
     src/gemm/launch_gather.cu
     src/gemm/launch_packing.cu
     src/mla/launch_merge.cu
-    src/mla/launch_portable.cu
     src/mla/launch_write.cu
     src/moe/launch_combine.cu
     src/moe/launch_sort.cu
@@ -133,8 +132,9 @@ if(QUANTERN_CUDA)
     src/rowwise/launch_fp32.cu
     src/rowwise/launch_scales.cu
     src/runtime/device.cu)
-  # Its widest tiles spill a few words, to keep two CTAs on an SM.
-  add_kernels(quantern_portable_gemm MAY_SPILL FOR ${architectures} SOURCES
+  # Their widest tiles spill a few words.
+  add_kernels(quantern_portable_kernels MAY_SPILL FOR ${architectures} SOURCES
+    src/mla/launch_portable.cu
     src/portable/launch_direct.cu
     src/portable/launch_packed.cu)
   if(90 IN_LIST architectures)

@@ -5,17 +5,19 @@
 namespace quantern {
 namespace {
 
-template <class T, bool kWide>
+template <class Merge>
 Status launch_with(const MlaCall& call, Device device, CUstream_st* stream) {
-  return launch_kernel<mla_merge<T, kWide>>(call, {call.plan.ctas(), Merger<T, kWide>::kThreads},
-                                            device, stream);
+  return launch_kernel<mla_merge<Merge>>(call, {call.plan.ctas(), Merge::kThreads}, device, stream);
 }
 
 }  // namespace
 
 Status launch_mla_merge(const MlaCall& call, Device device, CUstream_st* stream) {
   return with_16bit_element(call.problem.dtype, [&]<class T>() {
-    return (call.plan.wide ? launch_with<T, true> : launch_with<T, false>)(call, device, stream);
+    const auto launch = call.plan.tile == kNarrowTile ? launch_with<Merger<T, kNarrowTile>>
+                        : call.plan.tile == kWideTile ? launch_with<Merger<T, kWideTile>>
+                                                      : launch_with<Merger<T, kPortableWideTile>>;
+    return launch(call, device, stream);
   });
 }
 

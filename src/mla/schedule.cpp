@@ -13,13 +13,14 @@ MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, const DeviceFa
   const int narrow_groups = ceil_div(problem.rows, kNarrowTile.rows);
   const int64_t narrow_tokens =
       int64_t{problem.sequences} * problem.capacity * narrow_groups / sm_count;
-  MlaPlan plan{.wide = !device.portable && narrow_groups > 1 &&
-                       (batch_invariant || narrow_tokens > kMostNarrowTokens)};
-  const MlaTile tile = plan.tile();
+  MlaPlan plan;
+  if (narrow_groups > 1 && (batch_invariant || narrow_tokens > kMostNarrowTokens))
+    plan.tile = device.portable ? kPortableWideTile : kWideTile;
+  const MlaTile tile = plan.tile;
   plan.groups = ceil_div(problem.rows, tile.rows);
   plan.by_groups = Divisor(plan.groups);
   plan.workers = std::clamp(sm_count / plan.groups, 1, kMaxWorkers);
-  plan.fixed_cost = plan.wide ? 3 : 1;
+  plan.fixed_cost = tile.is_wide() ? 3 : 1;
   // Leaving more idle would cost more than it saves.
   const int spare = plan.workers / 16;
   const int even = ceil_div(problem.sequences, ceil_div(problem.sequences, plan.workers)) *

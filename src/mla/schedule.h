@@ -19,10 +19,15 @@ struct MlaTile {
   [[nodiscard]] constexpr int count(int length) const {
     return static_cast<int>(std::max(ceil_div<unsigned>(length, tokens), 1U));
   }
+  /// Whether it has more rows than one mma.sync.
+  [[nodiscard]] constexpr bool is_wide() const { return rows > 16; }
+
+  friend constexpr bool operator==(MlaTile, MlaTile) = default;
 };
 
 inline constexpr MlaTile kNarrowTile{16, 32};
 inline constexpr MlaTile kWideTile{64, 48};
+inline constexpr MlaTile kPortableWideTile{64, 32};
 
 /// A sequence has at most a piece for each, and the merging kernel loads all at once.
 inline constexpr int kMaxWorkers = 160;
@@ -43,10 +48,9 @@ struct MlaPlan {
   int fixed_cost = 0;  ///< In tiles: to load a sequence's queries and to write its results.
   /// Not zero in the batch-invariant mode, where a sequence's own length fixes its pieces.
   int most_pieces = 0;
-  bool wide = false;
+  MlaTile tile = kNarrowTile;
   int64_t slots = 0;
 
-  [[nodiscard]] constexpr MlaTile tile() const { return wide ? kWideTile : kNarrowTile; }
   [[nodiscard]] constexpr int ctas() const { return workers * groups; }
 };
 

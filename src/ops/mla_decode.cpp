@@ -156,7 +156,7 @@ Status execute(Job& job, uint8_t* workspace, const Launch& launch) {
       auto* attend = launch_portable_mla;
       if constexpr (kBuiltForHopper) {
         if (!device_facts(job.device).portable)
-          attend = job.plan.wide ? launch_wide_mla : launch_narrow_mla;
+          attend = job.plan.tile.is_wide() ? launch_wide_mla : launch_narrow_mla;
       }
       QUANTERN_TRY(attend(call, job.device, launch.stream));
       call.overlap = kernels.last(true).overlap;

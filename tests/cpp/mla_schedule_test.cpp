@@ -27,13 +27,13 @@ struct Batch {
     for (int worker = 0; worker < plan.workers; ++worker) {
       Stretch stretch(plan, total_cost(), plan.workers, worker);
       std::vector<Piece>& pieces = by_worker.emplace_back();
-      for (Piece piece{}; stretch.next(problem, plan, plan.tile(), piece);) pieces.push_back(piece);
+      for (Piece piece{}; stretch.next(problem, plan, plan.tile, piece);) pieces.push_back(piece);
     }
   }
 
   [[nodiscard]] int total_cost() const {
     int cost = 0;
-    for (const int length : lengths) cost += plan.fixed_cost + plan.tile().count(length);
+    for (const int length : lengths) cost += plan.fixed_cost + plan.tile.count(length);
     return cost;
   }
 };
@@ -68,7 +68,7 @@ void expect_every_tile_once(const Batch& batch) {
         ASSERT_TRUE(slots.insert(piece.first_slot + index).second);
       }
       tile = piece.end_tile;
-      ASSERT_EQ(++index == piece.count, tile == batch.plan.tile().count(batch.lengths[sequence]));
+      ASSERT_EQ(++index == piece.count, tile == batch.plan.tile.count(batch.lengths[sequence]));
       if (index < piece.count) continue;
       ++sequence;
       tile = index = 0;
@@ -98,7 +98,7 @@ TEST(MlaSchedule, CutsASequenceByItsOwnLengthInTheInvariantMode) {
     std::vector<int> cuts;
     for (const std::vector<Piece>& pieces : batch.by_worker) {
       for (const Piece& piece : pieces) {
-        if (piece.sequence == 0) cuts.push_back(piece.end_tile * batch.plan.tile().tokens);
+        if (piece.sequence == 0) cuts.push_back(piece.end_tile * batch.plan.tile.tokens);
       }
     }
     return cuts;

@@ -17,12 +17,24 @@ from tensors import (
 )
 
 both_caches = pytest.mark.parametrize("fp8", [False, True], ids=["16bit", "fp8"])
+# Above 16 rows, the table's width chooses the kernel.
+ROOMS = [0, 8000]
+both_widths = pytest.mark.parametrize("room", ROOMS, ids=["narrow", "wide"])
+
+
+@pytest.fixture(params=[16, 40], ids=["narrow", "wide"])
+def kernel_heads(request):
+    """The batch-invariant mode takes the wide kernel whatever the table's width."""
+    if request.param > 16:
+        request.getfixturevalue("batch_invariant")
+    return request.param
 
 
 @both_caches
+@both_widths
 @pytest.mark.parametrize("heads", [1, 5, 16, 17, 32, 33, 64, 65, 128])
-def test_head_counts(device, dtype, heads, fp8):
-    make_batch([13, 300, 64, 1, 97], device, heads, dtype=dtype, fp8=fp8).check()
+def test_head_counts(device, dtype, heads, fp8, room):
+    make_batch([13, 300, 64, 1, 97], device, heads, dtype=dtype, fp8=fp8, room=room).check()
 
 
 @both_caches
@@ -31,11 +43,12 @@ def test_page_sizes(device, page_size, fp8):
     make_batch([13, 700, 128, 31, 33], device, page_size=page_size, fp8=fp8, room=200).check()
 
 
+@both_widths
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("tokens", "heads"), [(2, 16), (3, 7), (4, 40), (8, 128)])
-def test_several_query_tokens(device, tokens, heads, causal):
+def test_several_query_tokens(device, tokens, heads, causal, room):
     # The causal edge falls in one tile, across two, and before the start.
-    batch = make_batch([tokens, 33, 64, 1, 130], device, heads, tokens, page_size=16)
+    batch = make_batch([tokens, 33, 64, 1, 130], device, heads, tokens, page_size=16, room=room)
     replace(batch, causal=causal).check()
 
 
@@ -46,9 +59,10 @@ def test_several_query_tokens(device, tokens, heads, causal):
     tokens=st.integers(1, 4),
     page_shift=st.integers(0, 7),
     fp8=st.booleans(),
+    room=st.sampled_from(ROOMS),
 )
-def test_any_shape(device, lengths, heads, tokens, page_shift, fp8):
-    make_batch(lengths, device, heads, tokens, 2**page_shift, fp8=fp8).check()
+def test_any_shape(device, lengths, heads, tokens, page_shift, fp8, room):
+    make_batch(lengths, device, heads, tokens, 2**page_shift, fp8=fp8, room=room).check()
 
 
 @both_caches
@@ -72,23 +86,23 @@ def test_every_kind_of_split(lengths, heads, fp8):
 
 @pytest.mark.parametrize("size", [1e-20, 1e20])
 @both_caches
-def test_values_outside_the_range_of_fp16(device, size, fp8):
-    batch = make_batch([500], device, fp8=fp8)
+def test_values_outside_the_range_of_fp16(device, size, fp8, kernel_heads):
+    batch = make_batch([500], device, kernel_heads, fp8=fp8)
     sized = {"cache_scale": batch.cache_scale * size} if fp8 else {"cache": batch.cache * size}
     replace(batch, q=batch.q / size, **sized).check()
 
 
-def test_scores_that_rise_or_fall_steeply(device, dtype):
-    batch = make_batch([640], device, dtype=dtype)
+def test_scores_that_rise_or_fall_steeply(device, dtype, kernel_heads):
+    batch = make_batch([640], device, kernel_heads, dtype=dtype)
     ramp = torch.linspace(-40, 40, 640, device=device)
     batch.cache[batch.table[0].long(), :, 575] = ramp.view(10, 64).to(dtype)
-    batch.q[..., 575] = torch.linspace(-50, 50, 16, device=device)
+    batch.q[..., 575] = torch.linspace(-50, 50, kernel_heads, device=device)
     batch.check()
 
 
 @both_caches
-def test_unused_slots_change_no_bit(device, fp8):
-    batch = make_batch([13, 0, 70], device, page_size=4, fp8=fp8, room=9)
+def test_unused_slots_change_no_bit(device, fp8, kernel_heads):
+    batch = make_batch([13, 0, 70], device, kernel_heads, page_size=4, fp8=fp8, room=9)
     cleaned = batch.cache.float().nan_to_num(0).to(batch.cache.dtype)
     table = batch.table.clamp(0, len(cleaned) - 1)
     assert_same_bits(batch.run(), replace(batch, cache=cleaned, table=table).run())
@@ -109,8 +123,10 @@ def test_empty_sequences(device):
     ("length", "place", "page"),
     [(-1, 0, 0), (641, 0, 0), (2**31 - 1, 0, 0), (513, 0, -1), (513, 3, 22), (513, 8, 2**31 - 1)],
 )
-def test_a_wrong_length_or_page_spoils_only_its_sequence(device, length, place, page, fp8):
-    batch = make_batch([100, 640, 500], device, tokens=2, fp8=fp8)
+def test_a_wrong_length_or_page_spoils_only_its_sequence(
+    device, length, place, page, fp8, kernel_heads
+):
+    batch = make_batch([100, 640, 500], device, kernel_heads, tokens=2, fp8=fp8)
     assert len(batch.cache) == 22
     batch.lengths[1], batch.table[1, place] = length, page
     out, lse = batch.run()
@@ -120,11 +136,11 @@ def test_a_wrong_length_or_page_spoils_only_its_sequence(device, length, place, 
 
 
 @both_caches
-def test_a_nan_in_a_query_or_a_token_shows(device, fp8):
-    batch = make_batch([300, 300], device, fp8=fp8)
+def test_a_nan_in_a_query_or_a_token_shows(device, fp8, kernel_heads):
+    batch = make_batch([300, 300], device, kernel_heads, fp8=fp8)
     batch.q[0, 0, 3, 570] = torch.nan
     batch.cache.view(torch.uint8)[batch.table[1, 2], 5, :2] = 0xFF
-    expected = torch.zeros(2, 1, 16, dtype=torch.bool, device=device)
+    expected = torch.zeros(2, 1, kernel_heads, dtype=torch.bool, device=device)
     expected[0, 0, 3] = expected[1] = True
     out, lse = batch.run()
     assert torch.equal(out.isnan(), expected[..., None].expand_as(out))

@@ -5,7 +5,7 @@
 // unit's pieces that each can load its own at once.
 #pragma once
 
-#include "device/mla/softmax.cuh"
+#include "device/mla/output.cuh"
 #include "device/overlap.cuh"
 
 namespace quantern {
@@ -40,11 +40,12 @@ struct alignas(16) WeightedSum {
   }
 };
 
-template <class T, bool kWide>
+template <class T, MlaTile kTile>
 class Merger {
  public:
-  static constexpr MlaTile kTile = kWide ? kWideTile : kNarrowTile;
-  static constexpr int kThreads = kWide ? 512 : 256;
+  using OwnPieces = Pieces<kTile>;
+  static constexpr int kRegisters = kTile.is_wide() ? 128 : 64;
+  static constexpr int kThreads = kTile.is_wide() ? 512 : 256;
   static constexpr int kTeamLanes = WeightedSum::kTeamLanes;
   static constexpr int kTeams = kThreads / kTeamLanes;
   static constexpr int kRowUnits = PartialScales::kPerRow;
@@ -53,7 +54,7 @@ class Merger {
   static constexpr int kMostTeams = 32;  ///< Of a unit.
   static_assert(kMostTeams * kLoads >= kMaxWorkers);
 
-  __device__ Merger(const MlaCall& call, const Pieces<kTile>& pieces)
+  __device__ Merger(const MlaCall& call, const OwnPieces& pieces)
       : call_(call), pieces_(pieces), count_(pieces.piece().count) {}
 
   __device__ void run() const {
@@ -159,17 +160,17 @@ class Merger {
   }
 
   const MlaCall& call_;
-  const Pieces<kTile>& pieces_;
+  const OwnPieces& pieces_;
   int count_;
 };
 
 /// The kernel before has waited for the lengths. A narrow one leaves room for this beside it.
-template <class T, bool kWide>
-__global__ void __maxnreg__(kWide ? 128 : 64) mla_merge(const __grid_constant__ MlaCall call) {
+template <class Merge>
+__global__ void __maxnreg__(Merge::kRegisters) mla_merge(const __grid_constant__ MlaCall call) {
   release_successor(call.overlap);
 #pragma unroll 1
-  for (Pieces<Merger<T, kWide>::kTile> pieces(call); pieces.next();) {
-    if (pieces.piece().count > 1) Merger<T, kWide>(call, pieces).run();
+  for (typename Merge::OwnPieces pieces(call); pieces.next();) {
+    if (pieces.piece().count > 1) Merge(call, pieces).run();
   }
   await_inputs();
 }

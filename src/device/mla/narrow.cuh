@@ -22,7 +22,7 @@ struct alignas(kSwizzleBytes) NarrowHead {
 template <class T, bool kFp8>
 class NarrowKernel {
  public:
-  using Operands = NarrowOperands<T, kFp8>;
+  using Operands = WarpOperands<T, kFp8>;
   using CacheOctet = typename Operands::CacheOctet;
   static constexpr int kStageBytes = kNarrowOctets * CacheOctet::kBytes;
 
@@ -79,7 +79,8 @@ class NarrowKernel {
         await_tokens(params_.problem, piece, token + kTokens);
         window.wait_for_room();
         ring_.wait_empty();
-        next.load(piece, ring_.codes() + octet * CacheOctet::kBytes, ring_.full_barrier());
+        if (next.load(piece, ring_.codes() + octet * CacheOctet::kBytes, ring_.full_barrier()))
+          await_lane_copies(ring_.full_barrier());
         arrive_as_warp(ring_.full_barrier());
         next = CacheOctet(params_, piece, token + kTokens + octet * kOctet);
       }

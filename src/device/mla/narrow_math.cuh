@@ -3,7 +3,7 @@
 // `gather_scores` and `add_tile`.
 #pragma once
 
-#include "device/mla/narrow_operands.cuh"
+#include "device/mla/warp_operands.cuh"
 
 namespace quantern {
 
@@ -22,7 +22,7 @@ struct alignas(16) NarrowExchange {
 template <class T, bool kFp8>
 class NarrowMath {
  public:
-  using Operands = NarrowOperands<T, kFp8>;
+  using Operands = WarpOperands<T, kFp8>;
   using Latents = typename Operands::Latents;
 
   /// Waits for the inputs.
@@ -85,44 +85,17 @@ class NarrowMath {
     uint4 weights[2];
     for (int step = 0; step < 2; ++step)
       weights[step] = *reinterpret_cast<const uint4*>(&exchange.weights[step][lane_index()]);
-#pragma unroll
-    for (int i = 0; i < kPartWidth / 2; ++i)
-      totals_.values[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
+    Operands::shrink(totals_, factors);
     Operands::add(totals_, weights, latents);
   }
 
   __device__ void write(NarrowExchange& exchange) {
-    const PieceOutput<T> output(call_, rows_);
-    auto* const staging =
-        reinterpret_cast<uint32_t (*)[kPartWidth / 2 + 4]>(exchange.scores[warp_]);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float factor = output.template end_row<2 * Totals::kOctets, 1>(
-          row_of(half), exchange.ends[lane_index() / 4][half], warp_,
-          [&](int i) { return totals_.at(i / 2, half, i % 2); });
-#pragma unroll
-      for (int i = 0; i < Totals::kOctets; ++i) {
-        const auto [place, values] = Operands::output_pair(totals_, half, i);
-        staging[row_of(half)][place] =
-            narrow_pair(values.x * factor, values.y * factor, output.dtype());
-      }
-    }
-    __syncwarp();
-    constexpr int kLanes = kPartWidth / kVector;
-    constexpr int kRowsAtOnce = kWarpSize / kLanes;
-    const int row = lane_index() / kLanes;
-    output.template store<kNarrowTile.rows / kRowsAtOnce, kRowsAtOnce>(
-        row, warp_ * kPartWidth + lane_index() % kLanes * kVector, [&](int i) {
-          return __cvta_generic_to_shared(
-              &staging[row + i * kRowsAtOnce][lane_index() % kLanes * 4]);
-        });
-    __syncwarp();
+    Operands::write({call_, rows_}, totals_, warp_, exchange.ends[lane_index() / 4],
+                    reinterpret_cast<PartStaging&>(exchange.scores[warp_]));
   }
 
  private:
   using Totals = typename Operands::Totals;
-
-  __device__ static int row_of(int half) { return half * kOctet + lane_index() / 4; }
 
   const MlaCall& call_;
   int warp_;

@@ -70,12 +70,12 @@ class Octet {
     return swizzled(lane_index() / kRowLanes * kRowBytes + index * kChunk, kRowBytes);
   }
 
-  /// TMA moves an octet that lies whole on a page, and the lanes copy any other. Either way the
-  /// barrier waits for the bytes, but still for the warp's own arrival too.
-  __device__ void load(const Piece& piece, SharedAddress target, uint64_t* barrier,
-                       Mover mover = Mover::kAlone) const {
+  /// TMA moves an octet that lies whole on a page, and the lanes copy any other. The barrier waits
+  /// for TMA's bytes. Returns whether it must also be told to `await_lane_copies`.
+  [[nodiscard]] __device__ bool load(const Piece& piece, SharedAddress target, uint64_t* barrier,
+                                     Mover mover = Mover::kAlone) const {
     if (is_boxed()) {
-      if (!cute::elect_one_sync()) return;
+      if (!cute::elect_one_sync()) return false;
       const auto hint = uint64_t(CacheHint::EVICT_FIRST);
       Barrier::expect_transaction(barrier, kBytes);
       if (mover == Mover::kAlone) {
@@ -85,13 +85,13 @@ class Octet {
         cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&params_->map, barrier, 0b11, hint,
                                                shared_at(target), 0, first_row(), 0, page_);
       }
-      return;
+      return false;
     }
 #pragma unroll
     for (int first = 0; first < kRowBytes / kChunk; first += kRowLanes) {
       copy(piece, first, target + place(first + lane_index() % kRowLanes));
     }
-    cutlass::arch::cpasync_barrier_arrive(barrier);
+    return true;
   }
 
   /// The lanes of a row copy four chunks of each part, from `first` on.
@@ -129,6 +129,11 @@ __device__ __forceinline__ void await_tokens(const MlaProblem& problem, const Pi
 __device__ __forceinline__ void arrive_as_warp(uint64_t* barrier) {
   __syncwarp();
   LocalRelease{}(barrier);
+}
+
+/// Holds the barrier back until the warp's copies have landed. Its own arrival must follow.
+__device__ __forceinline__ void await_lane_copies(uint64_t* barrier) {
+  cutlass::arch::cpasync_barrier_arrive(barrier);
 }
 
 __device__ __forceinline__ uint4 widen_codes(uint32_t low, uint32_t high) {

@@ -13,6 +13,11 @@ struct alignas(16) PieceRows {
   int first;   ///< In the sequence.
   int target;  ///< Of the output, or of the partial results.
   int is_partial;
+
+  /// The count is not positive if none is left.
+  __device__ PieceRows after(int skipped) const {
+    return {count - skipped, first + skipped, target + skipped, is_partial};
+  }
 };
 
 template <MlaTile kTile>

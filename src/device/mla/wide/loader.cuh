@@ -77,13 +77,16 @@ class DirectLoader : public WideLoader<3, 5> {
       const WideOctet octets[] = {{params_, piece, first}, {params_, piece, first + kOctet}};
       await_tokens(params_.problem, piece, token + kTokens);
       begin_stage(pieces, token);
+      bool lanes_copy = false;
 #pragma unroll
       for (int i = 0; i < kOwnOctets; ++i) {
         const Mover mover = !params_.paired   ? Mover::kAlone
                             : blockIdx.x == i ? Mover::kForBoth
                                               : Mover::kPartner;
-        octets[i].load(piece, ring_.part(first_octet_ + i, 0), ring_.full_barrier(), mover);
+        lanes_copy |=
+            octets[i].load(piece, ring_.part(first_octet_ + i, 0), ring_.full_barrier(), mover);
       }
+      if (lanes_copy) await_lane_copies(ring_.full_barrier());
       end_stage();
     }
   }

@@ -78,7 +78,8 @@ class ScoreWarp {
 
 #pragma unroll
       for (int i = 0; i < kWideTile.tokens / 2; ++i) scores.values[i] *= scales_[i / 2 % 2];
-      if (tokens_left - call_.problem.hidden < kWideTile.tokens) hide(scores, tokens_left);
+      if (tokens_left - call_.problem.hidden < kWideTile.tokens)
+        hide_unseen(scores, call_.problem, control.rows.first + fragment_row(0), tokens_left);
       weigh(scores, softmax);
       if (is_last) {
         const RowEnd ends[] = {softmax[0].finish(value_scale_), softmax[1].finish(value_scale_)};
@@ -121,19 +122,6 @@ class ScoreWarp {
     }
     cute::warpgroup_commit_batch();
     arrive_if(withheld != 0 && leads(), withheld);
-  }
-
-  __device__ void hide(Scores& scores, int tokens_left) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int visible =
-          tokens_left - call_.problem.hidden_from(ring_.control().rows.first + fragment_row(half)) -
-          fragment_column(0, 0);
-#pragma unroll
-      for (int i = 0; i < 2 * kWideOctets; ++i) {
-        if (i / 2 * kOctet + i % 2 >= visible) scores.at(i / 2, half, i % 2) -= kHiding;
-      }
-    }
   }
 
   /// Leaves the tile's weights and factors in the stage.

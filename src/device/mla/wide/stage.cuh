@@ -8,7 +8,7 @@
 #pragma once
 
 #include "device/mla/octets.cuh"
-#include "device/mla/softmax.cuh"
+#include "device/mla/output.cuh"
 
 namespace quantern {
 

@@ -1,46 +1,14 @@
-// What goes into MLA's softmax, and the way that a piece's results leave.
+// The way that a piece's results leave.
 #pragma once
 
 #include <numbers>
 
 #include "device/mla/pieces.cuh"
+#include "device/mla/score_rules.cuh"
 #include "device/running_softmax.cuh"
 #include "device/vector.cuh"
 
 namespace quantern {
-
-/// Scores are hidden by subtracting this, so that a missing page's NaN reaches every row.
-inline constexpr float kHiding = INFINITY;
-
-__device__ __forceinline__ float cache_scale(const MlaProblem& problem) {
-  return problem.cache.fp8() ? __ldca(problem.cache.scale) : 1;
-}
-
-__device__ __forceinline__ float score_scale(const MlaProblem& problem) {
-  return problem.softmax_scale * std::numbers::log2e_v<float>;
-}
-
-/// Powers of two that bring magnitudes up to `bound` to the top of FP16's range, and back.
-struct HalfRange {
-  float into;
-  float back;
-
-  __device__ explicit HalfRange(float bound) {
-    const uint32_t exponent = min(max(__float_as_uint(bound) >> 23, 15U), 254U) - 14;
-    into = __uint_as_float((254 - exponent) << 23);
-    back = __uint_as_float(exponent << 23);
-  }
-
-  /// For a row that four lanes share. A sum of magnitudes is bound enough, and quicker than a
-  /// maximum.
-  template <int kCount, class Value>
-  __device__ static HalfRange of_row(Value value) {
-    float sums[4] = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i % 4] += fabsf(value(i));
-    return HalfRange(over_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]), 1, 4, std::plus{}));
-  }
-};
 
 /// Where a piece's results go: the output, or its slot.
 template <class T>
