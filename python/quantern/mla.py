@@ -33,8 +33,9 @@ def mla_decode(
     if isinstance(q, Tensor):
         if q.shape[-1:] != (LATENT_WIDTH + ROPE_WIDTH,):
             raise ValueError(f"q has shape {list(q.shape)}, expected [..., 576] or a pair")
-        q = q[..., :LATENT_WIDTH], q[..., LATENT_WIDTH:]
-    q_nope, q_pe = q
+        q_nope, q_pe = q.split_with_sizes((LATENT_WIDTH, ROPE_WIDTH), -1)
+    else:
+        q_nope, q_pe = q
     flags = gemm_flags(overlap) + (_flags.CAUSAL if causal else 0)
     arguments = (q_nope, q_pe, cache, cache_scale, page_table, lengths, softmax_scale, flags)
     if out is None:

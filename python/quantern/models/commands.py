@@ -83,6 +83,8 @@ def run_generate(arguments: argparse.Namespace) -> None:
         options |= {"temperature": arguments.temperature} if options["do_sample"] else {}
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
+    # cuDNN would plan its attention anew for each token of an eager loop.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     _note(f"Decoding: {decoding_path(model)}.")
     watch = Stopwatch(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     model.generate(
