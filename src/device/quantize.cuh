@@ -86,6 +86,32 @@ __device__ __forceinline__ Codes encode(const Vector<T>& vector, Coding coding, 
   return codes;
 }
 
+/// The values whose codes fill 16 bytes. Neighbouring lanes that hold one each make up a block.
+template <class T>
+struct Chunk {
+  Vector<T> vectors[2];
+};
+inline constexpr int kChunksPerBlock = kBlock / kChunk;
+
+/// Its FP8 codes and their scale, in a group with this peak.
+template <class T>
+__device__ __forceinline__ std::pair<Chunk<uint8_t>, float> encode_chunk(const Chunk<T>& chunk,
+                                                                         uint32_t peak,
+                                                                         bool power_of_two) {
+  constexpr CodeFormat kFormat = CodeFormat::kFp8;
+  const Coding coding = coding_of({peak}, kFormat, power_of_two);
+  return {{{encode<kFormat>(chunk.vectors[0], coding, false),
+            encode<kFormat>(chunk.vectors[1], coding, false)}},
+          coding.by_scale.divisor()};
+}
+
+/// Returns `use(chunk)`, with the type that `dtype` gives these bits.
+template <class Use>
+__device__ __forceinline__ auto with_type(const Chunk<uint16_t>& bits, DType dtype, Use use) {
+  if (dtype == DType::kFloat16) return use(reinterpret_bits<Chunk<__half>>(bits));
+  return use(reinterpret_bits<Chunk<__nv_bfloat16>>(bits));
+}
+
 /// For any scale and zero point. `given(i)` is the pair of those for value i.
 template <class T, class Given>
 __device__ __forceinline__ Codes encode_slowly(const Vector<T>& vector, bool fp8, Given given) {

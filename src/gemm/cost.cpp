@@ -35,15 +35,12 @@ double waves_of(const DecodeTiling& tiling, const GemmShape& shape, const Device
                   device.resident_clusters[tiling.splits]);
 }
 
-/// Whether the weights have 8 bits rather than 4, which takes more instructions.
-bool has_bytes(OperandFormat format) { return format.channel_bytes >= kBlock; }
-
 /// A warpgroup's K block, where dequantizing and many columns' products share an SM.
 double wide_block_microseconds(OperandFormat format, int columns) {
   constexpr double kDequantize = 0.22;
   constexpr double kDequantizeBytes = 0.011;
   constexpr double kMultiplyColumn = 2.38e-3;
-  const double dequantize = kDequantize + (has_bytes(format) ? kDequantizeBytes : 0);
+  const double dequantize = kDequantize + (format.has_bytes() ? kDequantizeBytes : 0);
   return std::pow(std::pow(dequantize, 4) + std::pow(kMultiplyColumn * columns, 4), 0.25);
 }
 
@@ -72,7 +69,7 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
   const double waves = waves_of(tiling, shape, device);
   const double steps = waves * tiling.steps(shape.k_blocks);
   const int columns = tiling.columns();
-  const double dequantize = kDequantize + (has_bytes(shape.format) ? kDequantizeBytes : 0);
+  const double dequantize = kDequantize + (shape.format.has_bytes() ? kDequantizeBytes : 0);
   const double step =
       std::max({kStep + tiling.warpgroups() * (dequantize + kMultiplyColumn * columns),
                 kLoneStep + kLoneColumn * columns,

@@ -7,7 +7,7 @@ namespace quantern {
 
 inline constexpr int kLeastDecodeColumns = 8;
 /// Up to this size, weight-only kernels scale sums rather than weights, which rounds differently.
-inline constexpr int kMaxScaledSumColumns = 32;
+inline constexpr int kMaxScaledSumColumns = 48;
 /// Beyond this size the tensor cores set their pace, so unused columns are no longer cheap.
 inline constexpr int kSaturatingColumns = 64;
 inline constexpr int kMaxDecodeWarpgroups = 4;
@@ -16,17 +16,21 @@ inline constexpr int kMaxQuantizedTokens = 16;
 /// A token that is quantized as a whole has an extent, a scale and a zero point.
 inline constexpr int kTokenRecordBytes = 16;
 
-/// The least compiled size of wgmma's flexible side that holds `used`: 8, 16 or a multiple of 32.
+/// The least compiled size of wgmma's flexible side that holds `used`.
 constexpr int decode_columns(int used) {
-  return used > 16 ? round_up(used, 32) : round_up(used, kLeastDecodeColumns);
+  if (used <= kLeastDecodeColumns) return kLeastDecodeColumns;
+  return round_up(used, used <= kSaturatingColumns ? 16 : 32);
 }
+
+/// Only the wider kernels round as the prefill kernel does.
+inline constexpr int kLeastInvariantColumns = decode_columns(kMaxScaledSumColumns + 1);
 
 /// A CTA computes `channels` x `tokens` outputs over 1/`splits` of K, in steps of
 /// blocks_per_step().
 struct DecodeTiling {
   OperandFormat format;
   int channels = 0;
-  int tokens = 0;  ///< A power of two; for a weight-only format, 1 or any even number.
+  int tokens = 0;  ///< A power of two if the kernel quantizes.
   /// K blocks whose channels follow each other in wgmma's rows, 64 to a warpgroup. Each multiplies
   /// its rows by the tokens of all the blocks that they reach into, and keeps the diagonal.
   int stacked_blocks = 1;
@@ -35,6 +39,9 @@ struct DecodeTiling {
   int least_columns = kLeastDecodeColumns;
 
   // The rest changes no result.
+  /// Blocks that share a stage and are added in turn, for a direct kind with one slice. A loader
+  /// starts too few copies to give each block its own.
+  int serial_blocks = 1;
   /// The math warps quantize 16-bit tokens for a direct kind, and keep all their codes.
   bool quantizes = false;
   int weight_steps = 0;  ///< The depth of the weight ring, which has a stage per step and K group.
@@ -55,7 +62,10 @@ struct DecodeTiling {
     return ceil_div(stacked_blocks * channels, kMmaRows);
   }
   [[nodiscard]] constexpr int warpgroups() const { return row_groups() * k_groups; }
-  [[nodiscard]] constexpr int blocks_per_step() const { return stacked_blocks * k_groups; }
+  /// The partial sums that the CTA keeps of each output.
+  [[nodiscard]] constexpr int slices() const { return stacked_blocks * k_groups; }
+  [[nodiscard]] constexpr int stage_blocks() const { return stacked_blocks * serial_blocks; }
+  [[nodiscard]] constexpr int blocks_per_step() const { return stage_blocks() * k_groups; }
   [[nodiscard]] constexpr int step_weight_bytes() const {
     return blocks_per_step() * channels * format.channel_bytes;
   }
@@ -99,13 +109,13 @@ struct DecodeLayout {
   RingLayout weights;
   /// Resident codes are not a ring, but 8 planes of 16-byte rows: one for each chunk of a block.
   /// 16-bit tokens have a stage right behind each of weights, so that one position serves both
-  /// rings.
+  /// rings. TMA and wgmma both swizzle by the address, so tokens may start at any row.
   RingLayout tokens;
   int plane_bytes = 0;
   int weight_scales = 0;
   int token_scales = 0;
-  /// Once all of the above is spent, partial sums take its place: from offset 0 a slice for each
-  /// block of a step, of a strip for each 8 channels, of a patch for each 8 tokens.
+  /// Once all of the above is spent, partial sums take its place: from offset 0 the slices, each
+  /// of a strip for each 8 channels, of a patch for each 8 tokens.
   int strip_bytes = 0;
   int slice_bytes = 0;
   int inboxes = 0;         ///< For each strip that the CTA owns, one from each other CTA.
@@ -115,7 +125,7 @@ struct DecodeLayout {
   constexpr DecodeLayout(const DecodeTiling& tiling, int k_blocks)
       : strip_bytes(ceil_div(tiling.tokens, 8) * kPatchBytes),
         slice_bytes(tiling.channels / 8 * strip_bytes),
-        inboxes(tiling.blocks_per_step() * slice_bytes) {
+        inboxes(tiling.slices() * slice_bytes) {
     const int strips = tiling.channels / 8;
     SharedArena arena;
     weights.stages = tiling.weight_steps * tiling.k_groups;
@@ -137,19 +147,20 @@ struct DecodeLayout {
 
   constexpr int take_direct_stages(const DecodeTiling& tiling, int k_blocks, SharedArena& arena) {
     const int blocks = tiling.steps(k_blocks) * tiling.blocks_per_step();
-    // wgmma reads at least 8 token rows. An odd count spreads a group's stores over all banks.
-    const int token_rows = (blocks * tiling.tokens + 7) | 1;
-    weights.code_bytes = tiling.stacked_blocks * tiling.channels * kBlock;
+    // wgmma reads whole columns. An odd count spreads a group's stores over all banks.
+    const int token_rows = ((blocks - 1) * tiling.tokens + tiling.columns()) | 1;
+    weights.code_bytes = tiling.stage_blocks() * tiling.channels * kBlock;
     weights.codes = arena.take_swizzled(weights.stages * weights.code_bytes);
-    const int mma_reach = arena.size() + (kMmaRows - 8) * kBlock;
+    int mma_reach = arena.size() + (kMmaRows - 8) * kBlock;
     if (tiling.quantizes) {
       plane_bytes = token_rows * 16;
-      tokens.code_bytes = tiling.step_token_bytes() / 8;
+      tokens.code_bytes = tiling.slices() * tiling.tokens * 16;
       tokens.codes = arena.take(8 * plane_bytes);
     } else {
       tokens.stages = tiling.token_steps;
       tokens.code_bytes = tiling.step_token_bytes();
       tokens.codes = arena.take_swizzled(tokens.stages * tokens.code_bytes);
+      mma_reach = std::max(mma_reach, arena.size() + tiling.columns() * kBlock);
     }
     if (tiling.format.kind == WeightKind::kBlockFp8) {
       weight_scales = arena.take(blocks * tiling.weight_scale_rows() * 4);
@@ -160,7 +171,6 @@ struct DecodeLayout {
     return mma_reach;
   }
 
-  /// TMA and wgmma both swizzle by the address, so tokens may start at any row of the pattern.
   constexpr int take_joint_stages(const DecodeTiling& tiling, SharedArena& arena) {
     const int weight_bytes = round_up(tiling.step_weight_bytes() / tiling.k_groups, kBlock);
     weights.code_bytes = round_up(weight_bytes + tiling.step_token_bytes() / tiling.k_groups,

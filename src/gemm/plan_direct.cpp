@@ -10,13 +10,16 @@ namespace {
 constexpr int kMaxDecodeColumns = OperandFormat{}.max_decode_columns();
 /// What three quantizer CTAs take, which is how many fit on an SM beside one of ours.
 constexpr int64_t kQuantizerGroupsBeside = 48;
+/// The rows of a stage that blocks share in turn, and how many may.
+constexpr int kSerialChannels = 128;
+constexpr int kMostSerialBlocks = 4;
 
 // ---------------------------------------------------------------------------------------- decode
 
-/// Swizzled tokens start at a multiple of 8 rows for each K group.
-DecodeTiling with_streamed_tokens(DecodeTiling tiling) {
+/// TMA is slow to fill missing rows, so the tile has none.
+DecodeTiling with_streamed_tokens(DecodeTiling tiling, const GemmShape& shape) {
   tiling.quantizes = false;
-  tiling.tokens = std::max(tiling.tokens, ceil_div(8, tiling.stacked_blocks));
+  tiling.tokens = shape.tokens;
   return tiling;
 }
 
@@ -27,7 +30,10 @@ void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, in
                       .channels = channels,
                       .tokens = static_cast<int>(std::bit_ceil<unsigned>(shape.tokens)),
                       .splits = splits};
-  if (!request.batch_invariant) {
+  if (request.batch_invariant) {
+    tiling.serial_blocks =
+        std::clamp(kSerialChannels / channels, 1, std::min(kMostSerialBlocks, shape.k_blocks));
+  } else {
     const int columns = tiling.tokens < 8 ? 8 : kMaxDecodeColumns;
     tiling.stacked_blocks =
         std::clamp(static_cast<int>(std::bit_floor<unsigned>(kMmaRows / channels)), 1,
@@ -39,7 +45,7 @@ void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, in
     return;
   }
   const auto streamed =
-      with_rings(with_streamed_tokens(tiling), shape.k_blocks, slot_bytes(device, 1));
+      with_rings(with_streamed_tokens(tiling, shape), shape.k_blocks, slot_bytes(device, 1));
   if (!streamed) return;
   choice.offer(*streamed);
   tiling.quantizes = true;
@@ -76,7 +82,7 @@ DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const De
   const int tiles = DecodeSchedule(tiling, shape.tokens, shape.channels).tiles();
   const int step_bytes = tiling.step_weight_bytes();
   const int64_t cta_bytes = int64_t{step_bytes} * tiling.steps(shape.k_blocks);
-  if (!request.may_quantize) tiling = with_streamed_tokens(tiling);
+  if (!request.may_quantize) tiling = with_streamed_tokens(tiling, shape);
 
   // Two CTAs share an SM to hide the start of one behind the end of the other: those of successive
   // waves, or, if half an SM holds all of a CTA's weights, those of successive kernels.

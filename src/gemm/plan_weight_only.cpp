@@ -21,7 +21,7 @@ void offer_stackings(DecodeTiling tiling, const PlanRequest& request, const Devi
                      Choice& choice) {
   const int k_blocks = request.shape.k_blocks;
   const bool stacks = !request.batch_invariant && tiling.format.kind == WeightKind::kPacked;
-  const int most_blocks = stacks ? kMaxDecodeWarpgroups * kMmaRows / tiling.channels : 1;
+  const int most_blocks = stacks ? tiling.most_warpgroups() * kMmaRows / tiling.channels : 1;
   const int most_groups = request.batch_invariant ? 1 : 2;
   const int most_columns = std::max(tiling.columns(), kSaturatingColumns);
   for (; tiling.stacked_blocks <= most_blocks; ++tiling.stacked_blocks) {
@@ -38,13 +38,12 @@ void offer_stackings(DecodeTiling tiling, const PlanRequest& request, const Devi
   }
 }
 
-void offer_decode_tiles(const PlanRequest& request, const DeviceFacts& device, int token_tiles,
-                        Choice& choice) {
+void offer_token_tiles(const PlanRequest& request, const DeviceFacts& device, int token_tiles,
+                       Choice& choice) {
   const GemmShape& shape = request.shape;
   DecodeTiling tiling{.format = shape.format};
-  tiling.tokens = shape.tokens == 1 ? 1 : round_up(ceil_div(shape.tokens, token_tiles), 2);
-  // Only the wider kernels round as the prefill kernel does.
-  if (request.batch_invariant) tiling.least_columns = 2 * kMaxScaledSumColumns;
+  tiling.tokens = ceil_div(shape.tokens, token_tiles);
+  if (request.batch_invariant) tiling.least_columns = kLeastInvariantColumns;
   for (const int splits : kSplits) {
     const int columns = device.resident_clusters[splits] / token_tiles;
     if (splits > 1 && (columns == 0 || request.batch_invariant)) continue;
@@ -59,6 +58,19 @@ void offer_decode_tiles(const PlanRequest& request, const DeviceFacts& device, i
     if (token_tiles * ceil_div(shape.channels, tiling.channels) <= kMaxGridY) {
       offer_stackings(tiling, request, device, choice);
     }
+  }
+}
+
+/// For each size of wgmma that takes fewer tiles of tokens than the one before it.
+void offer_decode_tiles(const PlanRequest& request, const DeviceFacts& device, Choice& choice) {
+  constexpr int kLeastColumns = 16;
+  const GemmShape& shape = request.shape;
+  int offered_tiles = 0;
+  for (int columns = request.batch_invariant ? kLeastInvariantColumns : kLeastColumns;
+       columns <= shape.format.max_decode_columns(); columns = decode_columns(columns + 1)) {
+    const int tiles = ceil_div(shape.tokens, columns);
+    if (tiles != offered_tiles) offer_token_tiles(request, device, tiles, choice);
+    offered_tiles = tiles;
   }
 }
 
@@ -106,15 +118,7 @@ PackedPrefillTiling completed(PackedPrefillTiling tiling, const PlanRequest& req
 GemmPlan plan_weight_only(const PlanRequest& request, const DeviceFacts& device) {
   const GemmShape& shape = request.shape;
   Choice choice(shape, device);
-  int offered_tiles = 0;
-  for (const int tokens : {128, 96, 64, 32, 16}) {
-    const int token_tiles = ceil_div(shape.tokens, tokens);
-    if (shape.tokens > kMaxDecodeTokens ||
-        (request.batch_invariant && tokens <= kMaxScaledSumColumns))
-      break;
-    if (tokens > shape.format.max_decode_columns() || token_tiles == offered_tiles) continue;
-    offer_decode_tiles(request, device, offered_tiles = token_tiles, choice);
-  }
+  if (shape.tokens <= kMaxDecodeTokens) offer_decode_tiles(request, device, choice);
   if (shape.format.kind == WeightKind::kPacked) {
     for (int variant = 0; variant < std::ssize(kPackedPrefillTiles); ++variant) {
       choice.offer(PackedPrefillTiling{variant});

@@ -128,8 +128,15 @@ struct PackedPrefillTile {
   [[nodiscard]] constexpr int threads() const { return math_warps() * kWarpSize + kWarpgroupSize; }
 };
 
-inline constexpr std::array<PackedPrefillTile, 7> kPackedPrefillTiles{
-    {{64, 128}, {64, 192}, {96, 128}, {128, 128}, {192, 128}, {256, 128}, {128, 192}}};
+inline constexpr std::array<PackedPrefillTile, 9> kPackedPrefillTiles{{{64, 128},
+                                                                       {64, 192},
+                                                                       {96, 128},
+                                                                       {128, 128},
+                                                                       {144, 128},
+                                                                       {176, 128},
+                                                                       {192, 128},
+                                                                       {256, 128},
+                                                                       {128, 192}}};
 
 struct PackedPrefillLayout {
   RingLayout tokens;   ///< A stage for each part of a block.

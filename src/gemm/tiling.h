@@ -75,6 +75,8 @@ struct OperandFormat {
   [[nodiscard]] constexpr bool scales_totals() const {
     return kind == WeightKind::kFp8 || kind == WeightKind::kInt8;
   }
+  /// Whether codes have 8 bits rather than 4, which takes more instructions and registers.
+  [[nodiscard]] constexpr bool has_bytes() const { return channel_bytes >= kBlock; }
   /// The 128-byte rows that a token has in a K block.
   [[nodiscard]] constexpr int token_parts() const { return in_registers() ? 2 : 1; }
   /// A tile's channels are a multiple of this.
@@ -87,6 +89,7 @@ struct OperandFormat {
   /// Capped so that the next kernel's CTA finds room on the SM.
   [[nodiscard]] constexpr int decode_registers(int columns) const {
     if (columns >= 64) return columns == 64 ? 96 : 128;
+    if (columns == 48) return kind == WeightKind::kAwq || has_bytes() ? 104 : 96;
     return (columns == 32 ? 80 : 72) + (kind == WeightKind::kAwq ? 8 : 0);
   }
 

@@ -32,19 +32,20 @@ class QuantizingGather {
     const int turns = kRowsAtOnce >> shift;  // The warp's stages that its rows reach into.
     const int own_turn = lane_index() / kLanes >> shift;
     const int first_token = lane_index() / kLanes - (own_turn << shift);
-    Chunk next = fetch(tile, first_token, block_ + own_turn * kWarps);
+    Chunk<T> next = fetch(tile, first_token, block_ + own_turn * kWarps);
 #pragma unroll 1
     for (int token = first_token; block_ < blocks;) {
-      const Chunk chunk = next;
+      const Chunk<T> chunk = next;
       const bool ends_stage = token - first_token + kRowsAtOnce >= tile.count;
       const int next_token = ends_stage ? first_token : token + kRowsAtOnce;
       next = fetch(tile, next_token, block_ + (own_turn + (ends_stage ? turns : 0)) * kWarps);
-      const Quantized result = quantize(
-          chunk, whole_rows ? row_peak(token) : max_over_lanes(peak_of<2>(chunk.vectors), kLanes));
+      const auto [codes, scale] = encode_chunk(
+          chunk, whole_rows ? row_peak(token) : max_over_lanes(peak_of<2>(chunk.vectors), kLanes),
+          gemm_.power_of_two);
 #pragma unroll 1
       for (int turn = 0; turn < turns && block_ < blocks; ++turn) {
         ring_.wait_empty();
-        if (turn == own_turn) store(result, token);
+        if (turn == own_turn) store(codes, scale, token);
         if (ends_stage) finish_stage();
       }
       token = next_token;
@@ -54,20 +55,11 @@ class QuantizingGather {
 
  private:
   static constexpr int kWarps = 4;
-  static constexpr int kLanes = kBlock / kChunk;  ///< That share a token.
+  static constexpr int kLanes = kChunksPerBlock;  ///< That share a token.
   static constexpr int kRowsAtOnce = kWarpSize / kLanes;
 
-  struct Chunk {
-    Vector<T> vectors[2];
-  };
-
-  struct Quantized {
-    uint4 codes;
-    float scale;
-  };
-
   /// Zeros outside the tile or the row.
-  __device__ Chunk fetch(ExpertTile tile, int token, int block) const {
+  __device__ Chunk<T> fetch(ExpertTile tile, int token, int block) const {
     const int column = block * kBlock + lane_index() % kLanes * kChunk;
     if (token >= tile.count || column >= gemm_.tokens.width) return {};
     const int row = gemm_.by_pairs_per_row.divide(order_[tile.first + token]);
@@ -76,18 +68,11 @@ class QuantizingGather {
     return {{reader.load(0, kVector), reader.load(kVector, kVector)}};
   }
 
-  __device__ Quantized quantize(const Chunk& chunk, uint32_t peak) const {
-    constexpr CodeFormat kFormat = CodeFormat::kFp8;
-    const Coding coding = coding_of({peak}, kFormat, gemm_.power_of_two);
-    const Codes low = encode<kFormat>(chunk.vectors[0], coding, false);
-    const Codes high = encode<kFormat>(chunk.vectors[1], coding, false);
-    return {{low.words[0], low.words[1], high.words[0], high.words[1]}, coding.by_scale.divisor()};
-  }
-
-  __device__ void store(const Quantized& row, int token) const {
+  __device__ void store(const Chunk<uint8_t>& codes, float scale, int token) const {
     const int lane = lane_index() % kLanes;
-    *shared_at<uint4>(ring_.codes() + swizzled(token * kBlock + lane * kChunk, kBlock)) = row.codes;
-    if (lane == 0) shared_at<float>(ring_.scales())[token] = row.scale;
+    *shared_at<uint4>(ring_.codes() + swizzled(token * kBlock + lane * kChunk, kBlock)) =
+        reinterpret_bits<uint4>(codes);
+    if (lane == 0) shared_at<float>(ring_.scales())[token] = scale;
   }
 
   __device__ void finish_stage() {
@@ -107,11 +92,11 @@ class QuantizingGather {
       uint32_t peak = 0;
 #pragma unroll 1
       for (int block = warp_; block < gemm_.weights.blocks(); block += kAtOnce * kWarps) {
-        Chunk chunks[kAtOnce];
+        Chunk<T> chunks[kAtOnce];
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
           chunks[i] = fetch(tile, first + lane_index() / kLanes, block + i * kWarps);
-        for (const Chunk& chunk : chunks) peak = max(peak, peak_of<2>(chunk.vectors));
+        for (const Chunk<T>& chunk : chunks) peak = max(peak, peak_of<2>(chunk.vectors));
       }
       peak = max_over_lanes(peak, kLanes);
       if (lane_index() % kLanes == 0)

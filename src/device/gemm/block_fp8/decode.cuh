@@ -28,7 +28,7 @@ struct BlockFp8Operands : DirectOperands<BlockFp8Scales, kColumns, kQuantizes> {
     sync_math_threads(params);
 
     Fragment<kColumns> totals{};
-    mainloop.run(totals, work.steps);
+    mainloop.run(totals, DecodeStages<kQuantizes>::turns(params, work));
     epilogue.run(totals);
   }
 };

@@ -10,20 +10,21 @@ namespace quantern {
 
 using BlockFp8DecodeParams = DirectDecodeParams<BlockFp8Scales>;
 
-/// One thread's share of copying `rows` (a power of two) scales for each of the CTA's blocks.
+/// One thread's share of copying `rows` scales for each of the CTA's blocks.
 class ScaleCopy {
  public:
   __device__ ScaleCopy(const BlockFp8DecodeParams& params, const DecodeWork& work,
                        const BlockScales& scales, int first_row, int rows, int offset) {
-    const int shift = log2_of(rows);
-    const int row = min(first_row + (threadIdx.x & (rows - 1)), scales.rows - 1);
+    const int shift = 32 - __clz(rows - 1);
     const int block = threadIdx.x >> shift;
+    const int own_row = threadIdx.x - (block << shift);
+    const int row = min(first_row + own_row, scales.rows - 1);
     blocks_per_pass_ = params.math_threads >> shift;
     source_ = &scales.values(row, work.first_block + block);
     source_step_ = blocks_per_pass_ * scales.values.column_stride;
-    target_ = shared_address(offset) + 4 * threadIdx.x;
-    target_step_ = 4 * params.math_threads;
-    blocks_left_ = work.blocks - block;
+    target_ = shared_address(offset) + 4 * (block * rows + own_row);
+    target_step_ = 4 * blocks_per_pass_ * rows;
+    blocks_left_ = own_row < rows ? work.blocks - block : 0;
     blocks_past_k_ = work.first_block + work.blocks - scales.blocks;
   }
 
@@ -75,18 +76,14 @@ class QuantizedTokens {
   __device__ void start() { tokens_.start(); }
 
   __device__ void finish() {
-    tokens_.finish(
-        [&](const auto& chunk, int row, bool /*inside*/) -> ResidentTokens::Chunk<uint8_t> {
-          constexpr CodeFormat kFormat = CodeFormat::kFp8;
-          const uint32_t peak = max_over_lanes(peak_of<2>(chunk.vectors), ResidentTokens::kLanes);
-          const Coding coding = coding_of({peak}, kFormat, params_.scales.power_of_two);
-          if (row >= 0 && tokens_.plane() == 0) {
-            *shared_at<float>(shared_address(params_.layout.token_scales + 4 * row)) =
-                coding.by_scale.divisor();
-          }
-          return {{encode<kFormat>(chunk.vectors[0], coding, false),
-                   encode<kFormat>(chunk.vectors[1], coding, false)}};
-        });
+    tokens_.finish([&](const auto& chunk, int row, bool /*inside*/) {
+      const auto [codes, scale] =
+          encode_chunk(chunk, max_over_lanes(peak_of<2>(chunk.vectors), kChunksPerBlock),
+                       params_.scales.power_of_two);
+      if (row >= 0 && tokens_.plane() == 0)
+        *shared_at<float>(shared_address(params_.layout.token_scales + 4 * row)) = scale;
+      return codes;
+    });
   }
 
  private:

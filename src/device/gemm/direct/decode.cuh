@@ -50,8 +50,9 @@ struct DirectOperands {
 template <bool kQuantizes>
 class DecodeStages {
  public:
-  /// The stages that a step reads until its wgmma has finished.
+  /// The stages that a turn reads until its wgmma has finished.
   struct Held {
+    bool is_last;  ///< Of the turns that read them.
     uint64_t* weights_empty;
     uint64_t* tokens_empty;
   };
@@ -63,26 +64,38 @@ class DecodeStages {
         token_row_(role.first_block * params.tiling.tokens),
         resident_tokens_(SharedOperand::planar(tokens_.codes() + token_row_ * kChunk,
                                                params.layout.plane_bytes)),
-        resident_step_bytes_(params.layout.tokens.code_bytes) {}
+        resident_step_bytes_(params.layout.tokens.code_bytes),
+        tiling_(params.tiling) {}
+
+  /// How often the warp acquires operands.
+  __device__ static int turns(const DecodeParams& params, const DecodeWork& work) {
+    return min(work.steps * params.tiling.serial_blocks, params.k_blocks);
+  }
 
   __device__ SharedOperands acquire() const {
-    weights_.wait_full();
-    if constexpr (!kQuantizes) tokens_.wait_full();
-    return {SharedOperand::swizzled(weights_.codes() + weight_start_),
+    if (serial_block_ == 0) {
+      weights_.wait_full();
+      if constexpr (!kQuantizes) tokens_.wait_full();
+    }
+    const int weight_start = weight_start_ + serial_block_ * tiling_.channels * kBlock;
+    const int token_row = token_row_ + serial_block_ * tiling_.tokens;
+    return {SharedOperand::swizzled(weights_.codes() + weight_start),
             kQuantizes ? resident_tokens_
-                       : SharedOperand::swizzled(tokens_.codes() + token_row_ * kBlock)};
+                       : SharedOperand::swizzled(tokens_.codes() + token_row * kBlock)};
   }
 
   __device__ Held leave() {
-    const Held held{weights_.empty_barrier(), tokens_.empty_barrier()};
-    weights_.advance();
-    tokens_.advance();
+    const Held held{++serial_block_ == tiling_.serial_blocks, weights_.empty_barrier(),
+                    tokens_.empty_barrier()};
+    if (held.is_last) serial_block_ = 0;
+    weights_.advance(held.is_last);
+    tokens_.advance(held.is_last);
     resident_tokens_ = resident_tokens_.advanced(resident_step_bytes_);
     return held;
   }
 
   __device__ static void release(Held held) {
-    if (lane_index() != 0) return;
+    if (lane_index() != 0 || !held.is_last) return;
     Barrier::arrive(held.weights_empty);
     if constexpr (!kQuantizes) Barrier::arrive(held.tokens_empty);
   }
@@ -94,6 +107,8 @@ class DecodeStages {
   int token_row_;
   SharedOperand resident_tokens_;
   int resident_step_bytes_;
+  const DecodeTiling& tiling_;
+  int serial_block_ = 0;
 };
 
 /// `Operands<columns, quantizes>` is the kernel for each tiling.
@@ -107,7 +122,7 @@ Status launch_direct_decode(const DirectProblem<Scales>& problem, const DecodeTi
       {tiling, problem.blocks(), problem.out, launch.overlap},
       {weights, tiling.channels, tiling.prefetch, hint},
       hint,
-      operand_boxes(weights, tiling.channels, 0, tiling.stacked_blocks, problem.k_offset),
+      operand_boxes(weights, tiling.channels, 0, tiling.stage_blocks(), problem.k_offset),
       operand_boxes(tokens, tiling.tokens, 0, tiling.blocks_per_step(), problem.k_offset),
       problem.n_offset,
       problem.scales,

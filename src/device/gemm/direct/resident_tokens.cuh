@@ -10,20 +10,13 @@ namespace quantern {
 /// token, and a row is one block of one token.
 class ResidentTokens {
  public:
-  static constexpr int kLanes = kBlock / kChunk;  ///< That share a row.
-
-  template <class T>
-  struct Chunk {
-    Vector<T> vectors[2];
-  };
-
   __device__ ResidentTokens(const DecodeParams& params, const DecodeWork& work, const Rows& x,
                             int k_offset)
       : params_(params),
         x_(x),
         reader_(x, work.origin.token + token(), 0),
         width_(pinned(work.origin.token + token() < x.count ? x.width : 0)),
-        rows_per_pass_(unsigned(params.math_threads) / kLanes) {
+        rows_per_pass_(unsigned(params.math_threads) / kChunksPerBlock) {
     const int shift = log2_of(params.tiling.tokens);
     column_ = (work.first_block + (row() >> shift)) * kBlock + plane() * kChunk - k_offset;
     columns_per_pass_ = (rows_per_pass_ >> shift) * kBlock;
@@ -31,8 +24,8 @@ class ResidentTokens {
     if (unsigned(column_) < width_) reader_.prefetch(column_);
   }
 
-  __device__ static int row() { return threadIdx.x / kLanes; }  ///< The thread's first.
-  __device__ static int plane() { return threadIdx.x % kLanes; }
+  __device__ static int row() { return threadIdx.x / kChunksPerBlock; }  ///< The thread's first.
+  __device__ static int plane() { return threadIdx.x % kChunksPerBlock; }
   __device__ int token() const { return row() & (params_.tiling.tokens - 1); }  ///< In the tile.
 
   __device__ void start() { next_ = load(column_, rows_left_ > 0); }
@@ -47,7 +40,7 @@ class ResidentTokens {
       const Chunk<uint16_t> chunks[kAtOnce] = {load(column, true),
                                                load(column + columns_per_pass_, true)};
 #pragma unroll
-      for (const auto& chunk : chunks) with_type(chunk, visit);
+      for (const auto& chunk : chunks) with_type(chunk, x_.dtype, visit);
     }
   }
 
@@ -64,7 +57,7 @@ class ResidentTokens {
       const bool inside = unsigned(column_) < width_;
       column_ += columns_per_pass_;
       next_ = load(column_, rows_left_ > rows_per_pass_);
-      const Chunk<uint8_t> result = with_type(chunk, [&](const auto& values) {
+      const Chunk<uint8_t> result = with_type(chunk, x_.dtype, [&](const auto& values) {
         return encode(values, rows_left_ > 0 ? at : -1, inside);
       });
       if (rows_left_ > 0) *shared_at<uint4>(codes + at * kChunk) = reinterpret_bits<uint4>(result);
@@ -77,12 +70,6 @@ class ResidentTokens {
   __device__ Chunk<uint16_t> load(int column, bool wanted) const {
     if (!wanted || unsigned(column) >= width_) return {};
     return {{reader_.load(column, kVector), reader_.load(column + kVector, kVector)}};
-  }
-
-  template <class Use>
-  __device__ auto with_type(const Chunk<uint16_t>& bits, Use use) const {
-    if (x_.dtype == DType::kFloat16) return use(reinterpret_bits<Chunk<__half>>(bits));
-    return use(reinterpret_bits<Chunk<__nv_bfloat16>>(bits));
   }
 
   const DecodeParams& params_;

@@ -46,7 +46,7 @@ struct ScaledOperands : DirectOperands<TotalScales, kColumns, kQuantizes> {
     DecodeStages<kQuantizes> stages(params, role);
     auto epilogue = await_tokens(params, work, role, warp);
     Fragment<kColumns> totals{};
-    sum_blocks<Code>(totals, stages, work.steps);
+    sum_blocks<Code>(totals, stages, stages.turns(params, work));
     epilogue.run(totals);
   }
 

@@ -31,16 +31,15 @@ class TokenQuantizer {
     if (tokens_.row() == tokens_.token() && tokens_.plane() == 0)
       record(tokens_.token()).token = own;
     const bool regular = !is_static() || can_encode(own.scale, own.zero_point);
-    tokens_.finish(
-        [&](const auto& chunk, int /*row*/, bool inside) -> ResidentTokens::Chunk<uint8_t> {
-          if (regular)
-            return {{encode<kWidest>(chunk.vectors[0], coding, true),
-                     encode<kWidest>(chunk.vectors[1], coding, true)}};
-          if (!inside) return {};  // Under a scale of zero, the padding would become NaN.
-          const auto given = [&](int) { return own; };
-          return {{encode_slowly(chunk.vectors[0], kFp8, given),
-                   encode_slowly(chunk.vectors[1], kFp8, given)}};
-        });
+    tokens_.finish([&](const auto& chunk, int /*row*/, bool inside) -> Chunk<uint8_t> {
+      if (regular)
+        return {{encode<kWidest>(chunk.vectors[0], coding, true),
+                 encode<kWidest>(chunk.vectors[1], coding, true)}};
+      if (!inside) return {};  // Under a scale of zero, the padding would become NaN.
+      const auto given = [&](int) { return own; };
+      return {{encode_slowly(chunk.vectors[0], kFp8, given),
+               encode_slowly(chunk.vectors[1], kFp8, given)}};
+    });
     sync_math_threads(params_);
   }
 
@@ -75,8 +74,8 @@ class TokenQuantizer {
       const Extent part = extent_of<kFormat, 2>(chunk.vectors);
       extent = {max(extent.above, part.above), max(extent.below, part.below)};
     });
-    extent = reduced<kFormat>(
-        extent, [](uint32_t side) { return max_over_lanes(side, ResidentTokens::kLanes); });
+    extent = reduced<kFormat>(extent,
+                              [](uint32_t side) { return max_over_lanes(side, kChunksPerBlock); });
     Extent& whole = record(tokens_.token()).extent;
     if (tokens_.plane() == 0) {
       atomicMax(&whole.above, extent.above);

@@ -66,7 +66,7 @@ class TokenLoader {
 template <class Source, int kMmaColumns, class Dequantize>
 struct WeightOnlyOperands {
   using Params = WeightOnlyDecodeParams<Source>;
-  static constexpr OperandFormat kFormat = Source::kFormat;
+  static constexpr OperandFormat kFormat{Source::kFormat.kind, kBlock * Dequantize::kBits / 8};
   static constexpr int kColumns = kMmaColumns;
   static constexpr bool kStreamsTokens = true;
 
