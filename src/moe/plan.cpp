@@ -1,6 +1,7 @@
 #include "moe/plan.h"
 
 #include <algorithm>
+#include <span>
 
 #include "gemm/planning.h"
 
@@ -12,6 +13,8 @@ constexpr double kMaxQuantizedLoad = 6;
 constexpr double kMaxSwappedLoad = 24;
 /// Each token loader of a kernel that quantizes holds a stage.
 constexpr int kLeastStages = 4;
+/// An item of up to this many blocks is mostly its start and its end, which a second CTA hides.
+constexpr int kMaxShortBlocks = 4;
 
 /// The weights in flight on an SM. More would only lengthen the queues.
 constexpr int kWindowBytes = 56 * kKilobyte;
@@ -22,31 +25,47 @@ constexpr int kEarlyWindowBytes = 32 * kKilobyte;
 /// The weights that stream while a successor finds its items.
 constexpr int kReleaseLeadBytes = 96 * kKilobyte;
 
+auto exceeded(std::span<const double> limits, double load) {
+  return std::ranges::count_if(limits, [&](double most) { return load > most; });
+}
+
 /// The narrowest tile that few experts overflow.
 int packed_tile_tokens(const ExpertRequest& request) {
-  if (request.load > 2 * kMaxSwappedLoad) return 128;
-  // Narrower tiles scale sums rather than weights, which rounds differently.
-  if (request.load > kMaxSwappedLoad || request.batch_invariant) return 64;
-  constexpr double kMaxNarrowLoad = 10;
-  return request.load > kMaxNarrowLoad ? 32 : 16;
+  constexpr std::array kTiles{16, 32, 48, 64, 128};
+  constexpr std::array kMaxLoads{10.0, kMaxSwappedLoad, 38.0, 2 * kMaxSwappedLoad};
+  const int tokens = kTiles[exceeded(kMaxLoads, request.load)];
+  return request.batch_invariant ? std::max(tokens, kLeastInvariantColumns) : tokens;
 }
 
 /// Likewise. Its width changes no result.
 int portable_tile_tokens(double load) {
   constexpr std::array kMaxLoads{3.0, 10.0, kMaxSwappedLoad};
-  return kVector << std::ranges::count_if(kMaxLoads, [&](double most) { return load > most; });
+  return kVector << exceeded(kMaxLoads, load);
 }
 
 int weight_stage_bytes(const ExpertWeights& weights, int half) {
   return 2 * half * (weights.packed() ? format_of(weights.layout).channel_bytes : kBlock);
 }
 
+SwappedTiling with_stages(SwappedTiling tiling, const ExpertGemm& gemm, int shared_bytes) {
+  tiling.shared_bytes = shared_bytes;
+  tiling.stages = shared_bytes / weight_stage_bytes(gemm.weights, tiling.half);
+  while (tiling.stages > 0 && SwappedLayout(tiling, gemm).bytes > shared_bytes) --tiling.stages;
+  tiling.stages -= tiling.stages % kExpertLoaderWarps;
+  return tiling;
+}
+
 }  // namespace
 
 ExpertPlan plan_experts(const ExpertRequest& request) {
   // A lone token's pairs share no weights, so each is a tile as it stands.
-  if (request.portable)
-    return {.tile_tokens = portable_tile_tokens(request.load), .sorts = request.tokens == 1};
+  if (request.portable) {
+    const bool is_lone = request.tokens == 1;
+    return {.tile_tokens = is_lone ? kVector : portable_tile_tokens(request.load),
+            .quantizes = is_lone && request.may_quantize && !request.packed &&
+                         !request.per_channel && request.width <= kMaxResidentWidth,
+            .finds_tiles = is_lone};
+  }
   ExpertPlan plan;
   if (request.packed) {
     plan.tile_tokens = packed_tile_tokens(request);
@@ -58,7 +77,7 @@ ExpertPlan plan_experts(const ExpertRequest& request) {
     plan.swapped = request.load <= kMaxSwappedLoad;
     plan.tile_tokens = plan.swapped ? 32 : kPrefillTiles[kExpertPrefillVariant].tokens;
   }
-  plan.sorts = plan.swapped && request.pairs <= kMaxLocalPairs;
+  plan.finds_tiles = plan.swapped && request.pairs <= kMaxLocalPairs;
   return plan;
 }
 
@@ -84,7 +103,7 @@ SwappedLayout::SwappedLayout(const SwappedTiling& tiling, const ExpertGemm& gemm
   tokens.controls += kStageBarrierBytes;
   staging = arena.take(columns * kStagingPitch);
   peaks = arena.take(tiling.plan.quantizes ? 2 * columns * kChunk : 0);
-  if (tiling.plan.sorts) {
+  if (tiling.plan.finds_tiles) {
     const Routing& routing = gemm.routing;
     counters = arena.take(sort_counter_bytes(routing.experts));
     pair_experts = arena.take(2 * routing.pairs);
@@ -113,17 +132,17 @@ SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm, doubl
   // A lone wave leaves half of each SM to the next kernel, whose weights then load during our end.
   // After several, CTAs end at different times, and the next kernel's would crowd the first free
   // SMs.
+  const bool shares = fits_one_wave(tiling) && plan.tile_tokens <= kMaxSharingColumns;
+  const bool doubles = !fits_one_wave(tiling) && plan.tile_tokens <= kMaxDoubledColumns &&
+                       weights.blocks() <= kMaxShortBlocks;
+  const SwappedTiling halved = with_stages(tiling, gemm, slot_bytes(device, 2));
+  const int ctas_per_sm = doubles && halved.stages >= kLeastStages ? 2 : 1;
+  tiling.shares_sm = shares && halved.stages >= kLeastStages;
+  tiling = with_stages(tiling, gemm, slot_bytes(device, tiling.shares_sm ? 2 : ctas_per_sm));
+  tiling.ctas *= ctas_per_sm;
+
   const int stage_bytes = weight_stage_bytes(weights, tiling.half);
-  for (const bool shares_sm :
-       {fits_one_wave(tiling) && plan.tile_tokens <= kMaxSharingColumns, false}) {
-    tiling.shares_sm = shares_sm;
-    tiling.shared_bytes = slot_bytes(device, shares_sm ? 2 : 1);
-    tiling.stages = tiling.shared_bytes / stage_bytes;
-    while (SwappedLayout(tiling, gemm).bytes > tiling.shared_bytes) --tiling.stages;
-    tiling.stages -= tiling.stages % kExpertLoaderWarps;
-    if (tiling.stages >= kLeastStages) break;
-  }
-  int window_bytes = kWindowBytes;
+  int window_bytes = kWindowBytes / ctas_per_sm;
   if (tiling.shares_sm) window_bytes = weights.gated() ? kWaveWindowBytes : kEarlyWindowBytes;
   tiling.window = std::min(ceil_div(window_bytes, stage_bytes * kExpertLoaderWarps),
                            tiling.stages / kExpertLoaderWarps);

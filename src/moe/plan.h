@@ -15,6 +15,8 @@ inline constexpr int kMaxLocalPairs = 1024;
 inline constexpr int kMaxQuantizedColumns = 16;
 /// Up to this many, its registers leave room for a second CTA on the SM.
 inline constexpr int kMaxSharingColumns = 16;
+/// Up to this many, they leave room for a second one of its own.
+inline constexpr int kMaxDoubledColumns = 32;
 /// The tile of the unswapped kernel, among kPrefillTiles.
 inline constexpr int kExpertPrefillVariant = kPrefillTiles.size() - 1;
 
@@ -23,8 +25,8 @@ struct ExpertPlan {
   int tile_tokens = 0;
   /// Channels take wgmma's rows. Otherwise tokens do, as in the direct prefill kernel.
   bool swapped = true;
-  bool quantizes = false;  ///< The GEMMs take 16-bit tokens for FP8 weights.
-  bool sorts = false;      ///< They find their tiles themselves, and need no table.
+  bool quantizes = false;    ///< The GEMMs take 16-bit tokens for FP8 weights.
+  bool finds_tiles = false;  ///< They need no kernel to sort the pairs.
 };
 
 struct ExpertRequest {
@@ -33,6 +35,8 @@ struct ExpertRequest {
   int tokens = 0;   ///< No expert usually has more pairs.
   double load = 0;  ///< The pairs of an average expert.
   bool may_quantize = false;
+  bool per_channel = false;
+  int width = 0;  ///< The larger of the two GEMMs.
   bool batch_invariant = false;
   bool portable = false;
 };

@@ -6,6 +6,9 @@
 
 namespace quantern {
 
+/// The widest token that the portable kernel quantizes, whose codes stay in shared memory.
+inline constexpr int kMaxResidentWidth = 8192;
+
 /// All experts' weights. A gated one has two parts, gate and up, and another one.
 struct ExpertWeights {
   enum class Format { kBlockFp8, kChannelFp8, kPacked };

@@ -23,6 +23,10 @@ struct DensePlan {
     return {{}, tiling, round_up<int64_t>(partial_bytes(gemm, tiling), kBlock)};
   }
 
+  [[nodiscard]] bool quantizes() const {
+    return portable ? portable->resident_blocks > 0 : quantern::quantizes(hopper);
+  }
+
   template <class Problem>
   Status launch(const Problem& problem, void* workspace, Device device,
                 const Launch& launch) const {

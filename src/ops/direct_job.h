@@ -76,7 +76,7 @@ struct DirectJob {
       }
     }
     if (may_quantize) {
-      if (!quantizes(plan.hopper)) preparation = Preparation::kQuantize;
+      if (!plan.quantizes()) preparation = Preparation::kQuantize;
     } else if (device.is_cuda() &&
                !(problem.tokens.evenly_spaced() && problem.tokens.vectorizable())) {
       preparation = Preparation::kGather;

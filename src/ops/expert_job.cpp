@@ -54,9 +54,10 @@ Status ExpertJob::place_and_plan(const TensorView& out, const Routing& routing, 
   device = out.device;
   if (!device.is_cuda()) return {};
   request.pairs = routing.pairs;
+  request.width = channels;
   if constexpr (kBuiltWithCuda) request.portable = device_facts(device).portable;
   plan = plan_experts(request);
-  if (plan.sorts) return {};
+  if (plan.finds_tiles) return {};
   const int64_t tiles = TileTable::most_tiles(routing.pairs, routing.experts, plan.tile_tokens);
   table_ = scratch.take(4 * (int64_t{routing.pairs} + 2) + tiles * int64_t{sizeof(ExpertTile)});
   return {};
@@ -82,8 +83,9 @@ Status ExpertJob::multiply(const ExpertGemm& gemm, const Launch& launch) const {
       const Routing& routing = gemm.routing;
       const TokenTiles tiles{
           plan.tile_tokens,
-          plan.sorts ? routing.pairs
-                     : TileTable::most_tiles(routing.pairs, routing.experts, plan.tile_tokens),
+          plan.finds_tiles
+              ? routing.pairs
+              : TileTable::most_tiles(routing.pairs, routing.experts, plan.tile_tokens),
           busy_experts(routing, request.load) * std::max(request.load / plan.tile_tokens, 1.0)};
       const PortableGemm portable = as_portable(gemm);
       return launch_portable(

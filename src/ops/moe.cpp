@@ -193,6 +193,7 @@ Status prepare(const Moe& call, Job& job) {
                      .weights = rows_of(call.weights)};
   job.request.packed = job.down.packed();
   job.request.may_quantize = true;
+  job.request.per_channel = job.down.per_channel();
   job.request.batch_invariant = call.options.batch_invariant;
   QUANTERN_TRY(job.place_and_plan(call.out, gemm.routing, std::max(width, gemm.weights.outputs())));
   lay_out_workspace(job);

@@ -85,6 +85,8 @@ class Planner {
     if (shares_sms(tiling)) bytes = (bytes - kReservedBytes) / 2;
     const auto stages = [&] { return (bytes - tiling.stages_at()) / tiling.stage_bytes(); };
     while (tiling.k_groups > 1 && stages() < kWantedStages) tiling.k_groups /= 2;
+    // Only now, since fusion must not change the order of a sum.
+    if (gemm_.quantizes) tiling.resident_blocks = blocks_;
     if (stages() < 2) bytes = device_.shared_bytes_per_cta;
     tiling.stages = std::min(
         {stages(), kMaxPortableStages, ceil_div(tiling.split_blocks, tiling.k_groups) + 1});

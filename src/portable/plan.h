@@ -39,6 +39,8 @@ struct PortableTiling {
   int record_bytes = 0;  ///< A warp's weights.
   int block_bytes = 0;   ///< Of a token.
   int token_rows = 0;
+  /// Of a token that the kernel quantizes. Their codes and then their scales precede the stages.
+  int resident_blocks = 0;
 
   [[nodiscard]] constexpr int warps() const { return strips * k_groups; }
   /// Padded, so that the rows of an `ldmatrix` fall on different banks.
@@ -48,8 +50,12 @@ struct PortableTiling {
   [[nodiscard]] constexpr int stage_bytes() const {
     return round_up(scales_at() + 4 * (k_groups * columns + warps()), kBlock);
   }
+  [[nodiscard]] constexpr int resident_at() const { return columns * kTileTokenBytes; }
+  [[nodiscard]] constexpr int resident_scales_at() const {
+    return resident_at() + resident_blocks * kBlock;
+  }
   [[nodiscard]] constexpr int stages_at() const {
-    return round_up(columns * kTileTokenBytes, kBlock);
+    return round_up(resident_scales_at() + 4 * (resident_blocks + columns), kBlock);
   }
   /// The groups' totals then take the stages' place, as [group][token][channel].
   [[nodiscard]] constexpr int total_pitch() const { return strips * kStripChannels + 4; }

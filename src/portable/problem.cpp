@@ -25,6 +25,10 @@ PortableGemm as_portable(const BlockFp8Problem& problem) {
   gemm.block_scales = {.data = const_cast<float*>(scales.data),
                        .column_stride = scales.column_stride,
                        .strides = {scales.row_stride}};
+  const Rows& tokens = problem.tokens;
+  gemm.quantizes = tokens.dtype != problem.weights.dtype && tokens.count == 1 &&
+                   tokens.vectorizable() && tokens.width <= kMaxResidentWidth;
+  gemm.power_of_two = problem.scales.power_of_two;
   return gemm;
 }
 
@@ -63,6 +67,8 @@ PortableGemm as_portable(const ExpertGemm& gemm) {
         .channels = {weights.scales.data, weights.scales.row_stride}};
   } else if (!weights.packed()) {
     portable.block_scales = gemm.token_scales;
+    portable.quantizes = gemm.tokens.dtype != DType::kFloat8E4M3;
+    portable.power_of_two = gemm.power_of_two;
   }
   return portable;
 }

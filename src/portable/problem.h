@@ -8,7 +8,10 @@ namespace quantern {
 /// A dense weight is a lone expert. Unless it is packed, its width counts bytes.
 struct PortableGemm {
   ExpertWeights weights;
-  Rows tokens;         ///< Aligned and evenly spaced: codes, or 16-bit values.
+  Rows tokens;  ///< Aligned and evenly spaced: codes, or 16-bit values.
+  /// The kernel quantizes its 16-bit tokens by blocks. Each tile then has one.
+  bool quantizes = false;
+  bool power_of_two = false;
   Rows block_scales;   ///< Of the tokens, if the weights have scales of blocks too.
   TotalScales totals;  ///< Its channels' scales are those of the first part of expert 0.
   GemmOutput out;

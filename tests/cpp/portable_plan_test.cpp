@@ -52,5 +52,22 @@ TEST(PortablePlan, CoversItsProblemAndFitsEveryCard) {
   }
 }
 
+TEST(PortablePlan, QuantizingKeepsTheOrderOfSums) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 10000; ++trial) {
+    PortableGemm gemm = random_gemm(random);
+    if (gemm.weights.packed() || gemm.weights.width > kMaxResidentWidth) continue;
+    gemm.out.tokens = 1;
+    const DeviceFacts& card = kCards[trial % kCards.size()];
+    const PortableTiling plain = plan_portable(gemm, TokenTiles::dense(1), false, card);
+    gemm.quantizes = true;
+    const PortableTiling fused = plan_portable(gemm, TokenTiles::dense(1), false, card);
+    ASSERT_EQ(fused.k_groups, plain.k_groups);
+    ASSERT_EQ(fused.split_blocks, plain.split_blocks);
+    ASSERT_GE(fused.stages, 2);
+    ASSERT_LE(fused.shared_bytes(), card.shared_bytes_per_cta);
+  }
+}
+
 }  // namespace
 }  // namespace quantern

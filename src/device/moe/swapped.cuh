@@ -59,7 +59,7 @@ class SwappedKernel {
   /// FP8 tiles and narrow ones leave half of the registers to the next GEMM, or to the quantizer
   /// before it.
   static constexpr int kCtasPerSm =
-      Operands::kTokenParts == 1 || Operands::kColumns <= kMaxSharingColumns ? 2 : 1;
+      Operands::kTokenParts == 1 || Operands::kColumns <= kMaxDoubledColumns ? 2 : 1;
   static constexpr int kRegisters =
       kRegistersPerSm / round_up(kCtasPerSm * kThreads, kWarpgroupSize) / 8 * 8;
 
@@ -68,7 +68,7 @@ class SwappedKernel {
 
   __device__ void run() {
     const int warp = warp_index();
-    const bool sorts = params_.tiling.plan.sorts;
+    const bool sorts = params_.tiling.plan.finds_tiles;
     if (sorts) table_ = shared_table();
     // The first loads wait for the routing, so the warp that sorts it leaves the barriers to
     // others.

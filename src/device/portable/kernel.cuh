@@ -4,6 +4,7 @@
 
 #include "device/overlap.cuh"
 #include "device/portable/epilogue.cuh"
+#include "device/portable/lone_token.cuh"
 #include "runtime/launch.cuh"
 
 namespace quantern {
@@ -43,14 +44,15 @@ __device__ __forceinline__ void multiply_tile(const PortableParams<typename Stri
     return stage == last_stage ? first_stage : stage + stage_bytes;
   };
 
+  const bool quantizes = Strip::kBlockScales && kColumns == kVector && params.gemm.quantizes;
   SharedAddress empty = first_stage;
   int loaded = first_block;
   const auto load_stage = [&] {
     const int block = loaded + group;
     if (block < end_block) strip.load(empty + record);
-    if (loaded < end_block) tokens.load(empty, loaded);
+    if (loaded < end_block && !quantizes) tokens.load(empty, loaded);
     if (Strip::kBlockScales && loaded < end_block) {
-      tokens.load_scales(empty, loaded);
+      if (!quantizes) tokens.load_scales(empty, loaded);
       if (lane_index() == 0) {
         load_scale(&weights.scales_of(place.expert, place.part)(place.channel / kBlock, block),
                    empty + weight_scale, block < end_block && place.channel < weights.outputs());
@@ -62,6 +64,7 @@ __device__ __forceinline__ void multiply_tile(const PortableParams<typename Stri
   };
 #pragma unroll 1
   for (int stage = 1; stage < tiling.stages; ++stage) load_stage();
+  if (quantizes) quantize_lone_token(params.gemm, tiling, first_block, end_block);
 
   Fragment<kColumns, typename Strip::Sum> totals{};
   SharedAddress full = first_stage;
@@ -70,9 +73,16 @@ __device__ __forceinline__ void multiply_tile(const PortableParams<typename Stri
     await_copies<kMaxPortableStages - 2>(tiling.stages - 2);
     __syncthreads();  // This stage has landed, and all warps have left the one before.
     load_stage();
-    if (first + group >= end_block) continue;
-    strip.multiply(totals, {full + record, full + token_row, 8 * tiling.token_pitch(),
-                            full + tiling.scales_at() + 4 * group * kColumns, full + weight_scale});
+    const int block = first + group;
+    if (block >= end_block) continue;
+    StripStage stage{full + record, full + token_row, 8 * tiling.token_pitch(),
+                     full + tiling.scales_at() + 4 * group * kColumns, full + weight_scale};
+    if (quantizes) {
+      stage.tokens =
+          shared_address(tiling.resident_at() + block * kBlock + lane_index() / 8 * kChunk);
+      stage.token_scales = shared_address(tiling.resident_scales_at() + 4 * block);
+    }
+    strip.multiply(totals, stage);
   }
   if (!kLoadsEarly) epilogue.load_channel(tile.expert);
   strip.finish(totals);

@@ -44,17 +44,25 @@ class PackedStrip {
     uint32_t words[2][Dequantize::kBits];
     for (int part = 0; part < 2; ++part) reader_.load_codes(words[part], stage.record, part);
 #pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      if (Dequantize::kScaled != Scaled::kTotals && Dequantize::starts_group(2 * quarter))
-        dequantize.enter(reader_.group<Dequantize>(stage.record, quarter));
-      uint32_t rows[2][4];
-      for (int step = 0; step < 2; ++step)
-        dequantize.step(rows[step], words[quarter / 2], quarter % 2 * 2 + step);
-
+    for (int first = 0; first < 4; first += kQuarters) {
+      if (Dequantize::kScaled != Scaled::kTotals && Dequantize::starts_group(2 * first))
+        dequantize.enter(reader_.group<Dequantize>(stage.record, first));
+      uint32_t rows[kQuarters][2][4];
 #pragma unroll
-      for (int octet = 0; octet < totals.kOctets; ++octet)
-        multiply_steps<typename Dequantize::Value>(&totals.at(octet, 0, 0), rows, stage, octet,
-                                                   quarter);
+      for (int step = 2 * first; step < 2 * (first + kQuarters); ++step)
+        dequantize.step(rows[step / 2 - first][step % 2], words[step / 4], step % 4);
+#pragma unroll
+      for (int octet = 0; octet < totals.kOctets; ++octet) {
+        Fragment<8> group{};
+        float* const sums = kScalesSums ? group.values : &totals.at(octet, 0, 0);
+#pragma unroll
+        for (int i = 0; i < kQuarters; ++i)
+          multiply_steps<typename Dequantize::Value>(sums, rows[i], stage, octet, first + i);
+        if constexpr (kScalesSums) {
+          const float2 scales = dequantize.scales();
+          promote(totals, 8 * octet, group, {scales.x, scales.y}, [](int, int) { return 1.0F; });
+        }
+      }
     }
   }
 
@@ -64,6 +72,10 @@ class PackedStrip {
   }
 
  private:
+  static constexpr bool kScalesSums = Dequantize::kScaled == Scaled::kSums;
+  /// Those of a block that are dequantized at once: a whole group, if its sums are scaled.
+  static constexpr int kQuarters = kScalesSums && !Dequantize::starts_group(2) ? 4 : 1;
+
   const PackedSource& source_;
   PackedSource::Reader reader_;
   const uint8_t* next_;
