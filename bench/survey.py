@@ -24,6 +24,8 @@ CHART_COLUMNS = 5
 
 def time_cases(arguments: argparse.Namespace) -> None:
     cases = draw_cases(arguments.families, arguments.layers, arguments.seed)
+    # A large case leaves the clocks low, which would slow a small one right behind it.
+    cases.sort(key=lambda case: case.rows)
     device, version = default_device(), source_version()
     results: list[Result] = []
     wrong = []

@@ -100,6 +100,7 @@ double direct_decode(const DecodeTiling& tiling, const GemmShape& shape,
   constexpr double kLaunchAndStore = 1.21;
   constexpr double kBytesIntoOneSm = 51e3;  // Per microsecond, with the window's worth in flight.
   constexpr double kStep = 0.2;
+  constexpr double kSerialBlock = 0.075;
   constexpr double kQuantizeGroup = 0.0185;
   constexpr double kSurveyGroup = 0.008;
   constexpr double kLoadGroup = 0.0006;
@@ -111,6 +112,7 @@ double direct_decode(const DecodeTiling& tiling, const GemmShape& shape,
 
   const double waves = waves_of(tiling, shape, device);
   const int steps = tiling.steps(shape.k_blocks);
+  const double step = kStep + (tiling.serial_blocks - 1) * kSerialBlock;
   const double blocks = steps * tiling.blocks_per_step();
   const double groups = blocks * tiling.tokens;
   const double streaming = std::max(weight_microseconds(shape, device),
@@ -122,7 +124,7 @@ double direct_decode(const DecodeTiling& tiling, const GemmShape& shape,
                                 : quantizer_microseconds(shape);
 
   double total = kLaunchAndStore +
-                 soft_maximum(kFirstByteLatency + streaming, quantizing + waves * steps * kStep);
+                 soft_maximum(kFirstByteLatency + streaming, quantizing + waves * steps * step);
   if (!tiling.quantizes) {
     total += groups * kLoadGroup + std::max(tiling.warpgroups() - 2, 0) * kExtraWarpgroup;
   }

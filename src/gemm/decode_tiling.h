@@ -30,7 +30,7 @@ inline constexpr int kLeastInvariantColumns = decode_columns(kMaxScaledSumColumn
 struct DecodeTiling {
   OperandFormat format;
   int channels = 0;
-  int tokens = 0;  ///< A power of two if the kernel quantizes.
+  int tokens = 0;  ///< A power of two; for a weight-only format, 1 or any even number.
   /// K blocks whose channels follow each other in wgmma's rows, 64 to a warpgroup. Each multiplies
   /// its rows by the tokens of all the blocks that they reach into, and keeps the diagonal.
   int stacked_blocks = 1;

@@ -6,8 +6,10 @@ namespace {
 
 template <class Code>
 struct Kernels {
-  template <int kColumns, bool kQuantizes>
-  using Operands = ScaledOperands<Code, kColumns, kQuantizes && sizeof(Code) == 1>;
+  /// INT8 sums are exact in any order, so no plan makes them serial.
+  template <int kColumns, bool kQuantizes, bool kSerial>
+  using Operands = ScaledOperands<Code, kColumns, kQuantizes && sizeof(Code) == 1,
+                                  kSerial && kKindOf<Code> != WeightKind::kInt8>;
 };
 
 }  // namespace

@@ -16,13 +16,6 @@ constexpr int kMostSerialBlocks = 4;
 
 // ---------------------------------------------------------------------------------------- decode
 
-/// TMA is slow to fill missing rows, so the tile has none.
-DecodeTiling with_streamed_tokens(DecodeTiling tiling, const GemmShape& shape) {
-  tiling.quantizes = false;
-  tiling.tokens = shape.tokens;
-  return tiling;
-}
-
 void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, int channels,
                        int splits, Choice& choice) {
   const GemmShape& shape = request.shape;
@@ -30,22 +23,21 @@ void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, in
                       .channels = channels,
                       .tokens = static_cast<int>(std::bit_ceil<unsigned>(shape.tokens)),
                       .splits = splits};
-  if (request.batch_invariant) {
-    tiling.serial_blocks =
-        std::clamp(kSerialChannels / channels, 1, std::min(kMostSerialBlocks, shape.k_blocks));
-  } else {
+  if (!request.batch_invariant) {
     const int columns = tiling.tokens < 8 ? 8 : kMaxDecodeColumns;
     tiling.stacked_blocks =
         std::clamp(static_cast<int>(std::bit_floor<unsigned>(kMmaRows / channels)), 1,
                    columns / tiling.tokens);
     tiling.k_groups = 2 * tiling.row_groups() <= kMaxDecodeWarpgroups ? 2 : 1;
+  } else if (shape.format.kind != WeightKind::kInt8) {
+    tiling.serial_blocks =
+        std::clamp(kSerialChannels / channels, 1, std::min(kMostSerialBlocks, shape.k_blocks));
   }
   if (ceil_div(shape.k_blocks, tiling.blocks_per_step()) < splits ||
       ceil_div(shape.channels, channels) > kMaxGridY) {
     return;
   }
-  const auto streamed =
-      with_rings(with_streamed_tokens(tiling, shape), shape.k_blocks, slot_bytes(device, 1));
+  const auto streamed = with_rings(tiling, shape.k_blocks, slot_bytes(device, 1));
   if (!streamed) return;
   choice.offer(*streamed);
   tiling.quantizes = true;
@@ -82,7 +74,7 @@ DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const De
   const int tiles = DecodeSchedule(tiling, shape.tokens, shape.channels).tiles();
   const int step_bytes = tiling.step_weight_bytes();
   const int64_t cta_bytes = int64_t{step_bytes} * tiling.steps(shape.k_blocks);
-  if (!request.may_quantize) tiling = with_streamed_tokens(tiling, shape);
+  if (!request.may_quantize) tiling.quantizes = false;
 
   // Two CTAs share an SM to hide the start of one behind the end of the other: those of successive
   // waves, or, if half an SM holds all of a CTA's weights, those of successive kernels.

@@ -42,7 +42,7 @@ void offer_token_tiles(const PlanRequest& request, const DeviceFacts& device, in
                        Choice& choice) {
   const GemmShape& shape = request.shape;
   DecodeTiling tiling{.format = shape.format};
-  tiling.tokens = ceil_div(shape.tokens, token_tiles);
+  tiling.tokens = shape.tokens == 1 ? 1 : round_up(ceil_div(shape.tokens, token_tiles), 2);
   if (request.batch_invariant) tiling.least_columns = kLeastInvariantColumns;
   for (const int splits : kSplits) {
     const int columns = device.resident_clusters[splits] / token_tiles;

@@ -29,14 +29,12 @@ class KSplit {
   int extra_;
 };
 
-/// Numbers decode tiles, tokens first, so that those with the same weights run together. TMA is
-/// slow to fill missing rows, so the last tile of tokens instead repeats some, to the same bits.
+/// Numbers decode tiles, tokens first, so that those with the same weights run together.
 class DecodeSchedule {
  public:
   constexpr DecodeSchedule(const DecodeTiling& tiling, int tokens, int channels)
       : tile_tokens_(tiling.tokens),
         tile_channels_(tiling.channels),
-        last_token_(std::max(tokens - tile_tokens_, 0)),
         token_tiles_(ceil_div(tokens, tile_tokens_)),
         tiles_(token_tiles_ * ceil_div(channels, tile_channels_)),
         by_token_tiles_(token_tiles_) {}
@@ -44,14 +42,12 @@ class DecodeSchedule {
   [[nodiscard]] constexpr int tiles() const { return tiles_; }
   [[nodiscard]] constexpr TileOrigin origin(int tile) const {
     const int channel_tile = by_token_tiles_.divide(tile);
-    return {std::min((tile - channel_tile * token_tiles_) * tile_tokens_, last_token_),
-            channel_tile * tile_channels_};
+    return {(tile - channel_tile * token_tiles_) * tile_tokens_, channel_tile * tile_channels_};
   }
 
  private:
   int tile_tokens_;
   int tile_channels_;
-  int last_token_;
   int token_tiles_;
   int tiles_;
   Divisor by_token_tiles_;

@@ -14,9 +14,11 @@ Status launch_with(const MlaCall& call, Device device, CUstream_st* stream) {
 
 Status launch_mla_merge(const MlaCall& call, Device device, CUstream_st* stream) {
   return with_16bit_element(call.problem.dtype, [&]<class T>() {
-    const auto launch = call.plan.tile == kNarrowTile ? launch_with<Merger<T, kNarrowTile>>
-                        : call.plan.tile == kWideTile ? launch_with<Merger<T, kWideTile>>
-                                                      : launch_with<Merger<T, kPortableWideTile>>;
+    const MlaTile tile = call.plan.tile;
+    const auto launch = tile == kNarrowTile ? launch_with<Merger<T, kNarrowTile>>
+                        : tile == kWideTile ? launch_with<Merger<T, kWideTile>>
+                        : tile.rows == 32   ? launch_with<Merger<T, portable_tile(32)>>
+                                            : launch_with<Merger<T, portable_tile(64)>>;
     return launch(call, device, stream);
   });
 }

@@ -25,8 +25,11 @@ Status launch_with(const MlaCall& call, Device device, CUstream_st* stream) {
 
 template <class T, bool kFp8>
 Status launch_tile(const MlaCall& call, Device device, CUstream_st* stream) {
-  return call.plan.tile.is_wide() ? launch_with<PortableWideMla<T, kFp8>>(call, device, stream)
-                                  : launch_with<PortableNarrowMla<T, kFp8>>(call, device, stream);
+  const int rows = call.plan.tile.rows;
+  const auto launch = rows == 64   ? launch_with<PortableWideMla<T, kFp8, 64>>
+                      : rows == 32 ? launch_with<PortableWideMla<T, kFp8, 32>>
+                                   : launch_with<PortableNarrowMla<T, kFp8>>;
+  return launch(call, device, stream);
 }
 
 }  // namespace

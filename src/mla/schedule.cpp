@@ -9,13 +9,13 @@ MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, const DeviceFa
   constexpr int kMostInvariantPieces = 64;
 
   // Narrow groups each read all tokens, but have fewer queries to load and results to merge.
-  constexpr int kMostNarrowTokens = 256;
+  constexpr int kMostNarrowTokens = 320;
   const int narrow_groups = ceil_div(problem.rows, kNarrowTile.rows);
   const int64_t narrow_tokens =
       int64_t{problem.sequences} * problem.capacity * narrow_groups / sm_count;
   MlaPlan plan;
   if (narrow_groups > 1 && (batch_invariant || narrow_tokens > kMostNarrowTokens))
-    plan.tile = device.portable ? kPortableWideTile : kWideTile;
+    plan.tile = device.portable ? portable_tile(problem.rows <= 32 ? 32 : 64) : kWideTile;
   const MlaTile tile = plan.tile;
   plan.groups = ceil_div(problem.rows, tile.rows);
   plan.by_groups = Divisor(plan.groups);

@@ -27,7 +27,8 @@ struct MlaTile {
 
 inline constexpr MlaTile kNarrowTile{16, 32};
 inline constexpr MlaTile kWideTile{64, 48};
-inline constexpr MlaTile kPortableWideTile{64, 32};
+/// For 32 or 64 rows on a card without wgmma.
+constexpr MlaTile portable_tile(int rows) { return {rows, kNarrowTile.tokens}; }
 
 /// A sequence has at most a piece for each, and the merging kernel loads all at once.
 inline constexpr int kMaxWorkers = 160;

@@ -23,7 +23,6 @@ Status launch_packed_experts(const ExpertGemm& gemm, const SwappedTiling& tiling
                             tiling.half);
   const auto launcher = columns == 16   ? launch_columns<16>
                         : columns == 32 ? launch_columns<32>
-                        : columns == 48 ? launch_columns<48>
                         : columns == 64 ? launch_columns<64>
                                         : launch_columns<128>;
   return launcher({gemm, tiling, launch.overlap, source}, device, launch.stream);

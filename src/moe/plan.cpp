@@ -13,8 +13,6 @@ constexpr double kMaxQuantizedLoad = 6;
 constexpr double kMaxSwappedLoad = 24;
 /// Each token loader of a kernel that quantizes holds a stage.
 constexpr int kLeastStages = 4;
-/// An item of up to this many blocks is mostly its start and its end, which a second CTA hides.
-constexpr int kMaxShortBlocks = 4;
 
 /// The weights in flight on an SM. More would only lengthen the queues.
 constexpr int kWindowBytes = 56 * kKilobyte;
@@ -25,14 +23,15 @@ constexpr int kEarlyWindowBytes = 32 * kKilobyte;
 /// The weights that stream while a successor finds its items.
 constexpr int kReleaseLeadBytes = 96 * kKilobyte;
 
+/// How many of the `limits` it is above.
 auto exceeded(std::span<const double> limits, double load) {
   return std::ranges::count_if(limits, [&](double most) { return load > most; });
 }
 
 /// The narrowest tile that few experts overflow.
 int packed_tile_tokens(const ExpertRequest& request) {
-  constexpr std::array kTiles{16, 32, 48, 64, 128};
-  constexpr std::array kMaxLoads{10.0, kMaxSwappedLoad, 38.0, 2 * kMaxSwappedLoad};
+  constexpr std::array kTiles{16, 32, 64, 128};
+  constexpr std::array kMaxLoads{10.0, kMaxSwappedLoad, 2 * kMaxSwappedLoad};
   const int tokens = kTiles[exceeded(kMaxLoads, request.load)];
   return request.batch_invariant ? std::max(tokens, kLeastInvariantColumns) : tokens;
 }
@@ -133,8 +132,8 @@ SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm, doubl
   // After several, CTAs end at different times, and the next kernel's would crowd the first free
   // SMs.
   const bool shares = fits_one_wave(tiling) && plan.tile_tokens <= kMaxSharingColumns;
-  const bool doubles = !fits_one_wave(tiling) && plan.tile_tokens <= kMaxDoubledColumns &&
-                       weights.blocks() <= kMaxShortBlocks;
+  // Instead they get a second CTA of their own, which hides each item's start and end.
+  const bool doubles = !fits_one_wave(tiling) && plan.tile_tokens <= kMaxDoubledColumns;
   const SwappedTiling halved = with_stages(tiling, gemm, slot_bytes(device, 2));
   const int ctas_per_sm = doubles && halved.stages >= kLeastStages ? 2 : 1;
   tiling.shares_sm = shares && halved.stages >= kLeastStages;

@@ -9,6 +9,8 @@ namespace {
 constexpr int kWantedStages = 3;
 /// A few idle SMs cost less than narrower tiles, which each load all tokens.
 constexpr double kFullWave = 0.9;
+/// The kernel that adds them takes a trip to memory for each so many.
+constexpr int kMaxSplits = 16;
 
 // Microseconds, as measured on Hopper. A step is bound by the latency of its instructions.
 constexpr double kStepTime = 0.45;
@@ -25,6 +27,7 @@ class Planner {
   [[nodiscard]] PortableTiling whole(bool may_share_k) const {
     int strips = widest();
     while (strips > 1 && ctas(with_strips(strips)) < kFullWave * device_.sm_count) strips /= 2;
+    while (may_share_k && strips > 1 && evens_out(with_strips(strips))) strips /= 2;
     PortableTiling tiling = with_strips(strips);
     if (may_share_k) {
       tiling.k_groups = std::min<int>(kMaxPortableWarps / tiling.strips,
@@ -33,11 +36,14 @@ class Planner {
     return with_stages(tiling);
   }
 
-  /// The widest tiles, with so many CTAs along K that each SM has two.
+  /// Wide tiles, with so many CTAs along K that each SM has two.
   [[nodiscard]] PortableTiling split() const {
+    const auto wanted = [&](const PortableTiling& whole) {
+      return std::clamp(static_cast<int>(2 * device_.sm_count / ctas(whole)), 1, kMaxSplits);
+    };
     PortableTiling tiling = with_strips(widest());
-    const int wanted = std::max(static_cast<int>(2 * device_.sm_count / ctas(tiling)), 1);
-    tiling.split_blocks = std::max(ceil_div(blocks_, wanted), 2);
+    if (wanted(tiling) > kMaxSplits / 2) tiling = with_strips(widest() / 2);
+    tiling.split_blocks = std::max(ceil_div(blocks_, wanted(tiling)), 2);
     tiling.splits = ceil_div(blocks_, tiling.split_blocks);
     return with_stages(tiling);
   }
@@ -77,6 +83,14 @@ class Planner {
   }
   [[nodiscard]] bool shares_sms(const PortableTiling& tiling) const {
     return ctas(tiling) > device_.sm_count;
+  }
+
+  /// Whether narrower tiles would load the SMs more evenly. They cost little with a lone token.
+  [[nodiscard]] bool evens_out(const PortableTiling& tiling) const {
+    constexpr double kEvenWaves = 2.5;
+    const int narrower_steps = blocks_ * tiling.strips / 2 / kMaxPortableWarps;
+    return gemm_.has_lone_tokens() && ctas(tiling) < kEvenWaves * device_.sm_count &&
+           narrower_steps >= kWantedStages;
   }
 
   [[nodiscard]] PortableTiling with_stages(PortableTiling tiling) const {

@@ -9,7 +9,7 @@ namespace quantern {
 struct PortableGemm {
   ExpertWeights weights;
   Rows tokens;  ///< Aligned and evenly spaced: codes, or 16-bit values.
-  /// The kernel quantizes its 16-bit tokens by blocks. Each tile then has one.
+  /// The kernel quantizes its 16-bit tokens by blocks. They must be lone ones.
   bool quantizes = false;
   bool power_of_two = false;
   Rows block_scales;   ///< Of the tokens, if the weights have scales of blocks too.
@@ -22,6 +22,10 @@ struct PortableGemm {
 
   [[nodiscard]] constexpr bool of_experts() const { return routing.experts > 0; }
   [[nodiscard]] constexpr bool is_sorted() const { return table.count != nullptr; }
+  /// Whether each tile has one.
+  [[nodiscard]] constexpr bool has_lone_tokens() const {
+    return of_experts() ? !is_sorted() : out.tokens == 1;
+  }
   /// Experts' tokens and outputs include a shard's padding. Others start past it.
   [[nodiscard]] constexpr int first_token_byte() const {
     return of_experts() ? 0 : weights.k_offset;

@@ -23,7 +23,7 @@ struct Batch {
                .sequences = static_cast<int>(lengths.size()),
                .capacity = std::ranges::max(lengths),
                .rows = rows};
-    plan = plan_mla(problem, batch_invariant, {.sm_count = sm_count});
+    plan = plan_mla(problem, batch_invariant, {.sm_count = sm_count, .portable = rows % 3 == 0});
     for (int worker = 0; worker < plan.workers; ++worker) {
       Stretch stretch(plan, total_cost(), plan.workers, worker);
       std::vector<Piece>& pieces = by_worker.emplace_back();

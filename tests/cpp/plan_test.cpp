@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include <bit>
 #include <random>
 #include <set>
 #include <tuple>
@@ -99,14 +98,14 @@ void check(const DecodeTiling& tiling, const PlanRequest& request, const DeviceF
   check_decode_resources(tiling, shape.k_blocks, device);
   ASSERT_EQ(tiling.channels % shape.format.channel_step(), 0);
   if (shape.format.in_registers()) {
+    ASSERT_TRUE(tiling.tokens % 2 == 0 || tiling.tokens == 1);
     ASSERT_EQ(tiling.serial_blocks, 1);
     ASSERT_FALSE(tiling.quantizes);
   } else {
     ASSERT_TRUE(tiling.stacked_blocks == 1 || tiling.stacked_blocks * tiling.channels <= kMmaRows);
     ASSERT_TRUE(tiling.serial_blocks == 1 || (tiling.slices() == 1 && tiling.splits == 1));
-    ASSERT_TRUE(tiling.quantizes
-                    ? request.may_quantize && std::has_single_bit<unsigned>(tiling.tokens)
-                    : tiling.tokens == shape.tokens);
+    ASSERT_TRUE(tiling.tokens >= 8 || tiling.stacked_blocks * tiling.tokens <= 8);
+    ASSERT_TRUE(!tiling.quantizes || request.may_quantize);
   }
   ASSERT_GT(device.resident_clusters[tiling.splits], 0);
   check_k_split(ceil_div(shape.k_blocks, tiling.blocks_per_step()), tiling.splits, 1);
@@ -115,13 +114,7 @@ void check(const DecodeTiling& tiling, const PlanRequest& request, const DeviceF
   ASSERT_TRUE(schedule.tiles() <= tiling.clusters && tiling.clusters <= 65535);
   ASSERT_TRUE(!tiling.repeats || tiling.clusters <= 2 * schedule.tiles());
   std::vector<TileOrigin> origins(schedule.tiles());
-  for (int tile = 0; tile < schedule.tiles(); ++tile) {
-    TileOrigin& origin = origins[tile] = schedule.origin(tile);
-    if (origin.token % tiling.tokens == 0) continue;
-    // The last tile of tokens reaches back into the one before it.
-    ASSERT_EQ(origin.token + tiling.tokens, shape.tokens);
-    origin.token = round_up(origin.token, tiling.tokens);
-  }
+  for (int tile = 0; tile < schedule.tiles(); ++tile) origins[tile] = schedule.origin(tile);
   check_coverage(origins, shape, tiling.tokens, tiling.channels, 0);
 }
 

@@ -43,7 +43,7 @@ class Case:
         return self._rounded(x, x.dtype) @ self.gate_up[expert].double().T
 
     def _hopper_gate_up(self, x, expert):
-        weight = next(iter(self.layer.state_dict().values()))[expert]
+        weight = next(iter(self.layer.state_dict().values()))[expert].to(x.device)
         return hopper_sums.product(*self._quantized(x), weight, self.gate_up_scales[expert])
 
     def check(self, out, x, ids, weights):

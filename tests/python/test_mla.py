@@ -18,13 +18,13 @@ from tensors import (
 
 both_caches = pytest.mark.parametrize("fp8", [False, True], ids=["16bit", "fp8"])
 # Above 16 rows, the table's width chooses the kernel.
-ROOMS = [0, 8000]
+ROOMS = [0, 10000]
 both_widths = pytest.mark.parametrize("room", ROOMS, ids=["narrow", "wide"])
 
 
-@pytest.fixture(params=[16, 40], ids=["narrow", "wide"])
+@pytest.fixture(params=[16, 24, 40], ids=["narrow", "wide", "wider"])
 def kernel_heads(request):
-    """The batch-invariant mode takes the wide kernel whatever the table's width."""
+    """The batch-invariant mode takes a wide kernel whatever the table's width."""
     if request.param > 16:
         request.getfixturevalue("batch_invariant")
     return request.param
@@ -72,7 +72,7 @@ def test_the_error_is_near_that_of_rounding(device, fp8):
 
 @pytest.mark.gpu
 @both_caches
-@pytest.mark.parametrize("heads", [16, 48, 128])
+@pytest.mark.parametrize("heads", [16, 32, 48, 128])
 @pytest.mark.parametrize(
     "lengths",
     [[1024], [4224], [65000], [4096] * 8, [3, 40000, 0, 700] * 2, list(range(0, 900, 3))],

@@ -76,8 +76,8 @@ def test_every_format_in_every_kernel(device, dtype, code, group_size):
     """These sizes reach each size of wgmma, and each prefill tile."""
     sizes = [(1, 72), (37, 72)]
     if device == "cuda":
-        sizes += [(16, 8192), (32, 8192), (64, 8192), (256, 4096), (384, 4096), (512, 4096)]
-        sizes += [(768, 4096), (2048, 4096), (48, 24576), (128, 24576)]
+        sizes += [(16, 8192), (32, 8192), (40, 8192), (64, 8192), (48, 24576), (128, 24576)]
+        sizes += [(tokens, 4096) for tokens in (256, 384, 512, 570, 700, 768, 2048)]
     shapes = [(*size, 1024) for size in sizes]
     if device == "cuda":
         shapes += [(83, 4096, 8192), (250, 2048, 8192)]  # The widest wgmma is for a split K.

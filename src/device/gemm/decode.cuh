@@ -31,7 +31,7 @@ __device__ __forceinline__ void stream_weights(const DecodeParams& params, const
   const DecodeTiling& tiling = params.tiling;
   Ring ring = weight_ring(params, k_group);
   Ring oldest_in_flight = ring;
-  int block = work.first_block + k_group * params.stage_blocks;
+  int block = work.first_block + k_group * tiling.stage_blocks();
   release_successor(params.overlap);
 #pragma unroll 1
   for (int step = 0; step < work.steps; ++step, ring.advance(), block += params.blocks_per_step) {
@@ -40,7 +40,7 @@ __device__ __forceinline__ void stream_weights(const DecodeParams& params, const
       oldest_in_flight.advance();
     }
     if (step >= tiling.weight_steps) ring.wait_empty();
-    loader.load(ring, block, params.stage_blocks);
+    loader.load(ring, block, tiling.stage_blocks());
   }
 }
 

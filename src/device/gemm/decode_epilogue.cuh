@@ -75,7 +75,7 @@ class DecodeEpilogue {
 #pragma unroll 1
     for (int strip = warp_;;) {
       Strip sums{};
-      add(sums, source_, params_.slices, layout.slice_bytes);
+      add(sums, source_, params_.tiling.slices(), layout.slice_bytes);
       if (!clustered || exchange(sums, strip)) store(sums, strip);
       strip += warps();
       if (!has_strip(strip)) return;
@@ -104,28 +104,17 @@ class DecodeEpilogue {
   __device__ bool has_strip(int strip) const { return 8 * strip < params_.tiling.channels; }
   __device__ int warps() const { return unsigned(params_.math_threads) / kWarpSize; }
 
-  /// Only the columns of a row's own block mean anything. A lane's two are a pair of a patch,
-  /// unless that block starts at an odd column.
+  /// Only the columns of a row's own block mean anything.
   __device__ void write_patches(Fragment<kColumns>& totals) const {
-    const DecodeTiling& tiling = params_.tiling;
-    if (kColumns == 8 || (tiling.tokens % 2 != 0 && tiling.stacked_blocks > 1)) {
-      write_patches_as<float>(totals);
-    } else {
-      write_patches_as<float2>(totals);
-    }
-  }
-
-  template <class Value>
-  __device__ void write_patches_as(Fragment<kColumns>& totals) const {
+    using Value = std::conditional_t<kColumns == 8, float, float2>;  // A lone token has no pair.
 #pragma unroll
     for (int i = 0; i < kColumns / 2; i += sizeof(Value) / 4) {
       const int half = i / 2 % 2;
-      const bool ends_patch = kColumns > 8 && (first_token_[half] & 7) == 7;
-      const int offset = i / 4 * kPatchBytes + i % 2 * (ends_patch ? kPatchBytes - 4 * 7 : 4);
       Value value;
       memcpy(&value, &totals.values[i], sizeof(Value));
-      if (unsigned(first_token_[half] + i / 4 * 8 + i % 2) < params_.tiling.tokens)
-        *shared_at<Value>(patches_[half] + offset) = value;
+      if (unsigned(first_token_[half] + i / 4 * 8 + i % 2) < params_.tiling.tokens) {
+        *shared_at<Value>(patches_[half] + i / 4 * kPatchBytes + i % 2 * 4) = value;
+      }
     }
   }
 

@@ -17,11 +17,8 @@ struct DecodeParams {
   DecodeSchedule schedule;
   KSplit k_split;
   int blocks_per_step;
-  int stage_blocks;
   int math_threads;
   int row_groups;
-  int slices;
-  int k_blocks;
   DecodeTiling tiling;
   DecodeLayout layout;
   Divisor by_channels;
@@ -34,11 +31,8 @@ struct DecodeParams {
         schedule(tiling, out.tokens, out.channels),
         k_split(ceil_div(k_blocks, tiling.blocks_per_step()), tiling.splits),
         blocks_per_step(tiling.blocks_per_step()),
-        stage_blocks(tiling.stage_blocks()),
         math_threads(tiling.warpgroups() * kWarpgroupSize),
         row_groups(tiling.row_groups()),
-        slices(tiling.slices()),
-        k_blocks(k_blocks),
         tiling(tiling),
         layout(tiling, k_blocks),
         by_channels(tiling.channels),

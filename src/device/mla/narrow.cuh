@@ -40,7 +40,7 @@ class NarrowKernel {
     // The loaders join the barrier that publishes the ring's only once they have work for it.
     if (!loads) {
       if (params_.has_map && threadIdx.x == 0) cute::prefetch_tma_descriptor(&params_.map);
-      ring_.initialize(kNarrowOctets, kNarrowMathWarps, warp_, kNarrowMathWarps);
+      ring_.initialize(kNarrowOctets * kLoaderArrivals, kNarrowMathWarps, warp_, kNarrowMathWarps);
       NamedBarrier::arrive(kNarrowThreads, 1);
       sync();
     }
@@ -79,9 +79,9 @@ class NarrowKernel {
         await_tokens(params_.problem, piece, token + kTokens);
         window.wait_for_room();
         ring_.wait_empty();
-        if (next.load(piece, ring_.codes() + octet * CacheOctet::kBytes, ring_.full_barrier()))
-          await_lane_copies(ring_.full_barrier());
-        arrive_as_warp(ring_.full_barrier());
+        const bool lanes_copy =
+            next.load(piece, ring_.codes() + octet * CacheOctet::kBytes, ring_.full_barrier());
+        arrive_as_loader(ring_.full_barrier(), lanes_copy);
         next = CacheOctet(params_, piece, token + kTokens + octet * kOctet);
       }
     }

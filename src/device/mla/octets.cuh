@@ -5,6 +5,8 @@
 // a page that does not exist arrive as NaN.
 #pragma once
 
+#include <cuda/ptx>
+
 #include "device/convert.cuh"
 #include "device/gemm/loader.cuh"
 #include "device/mla/pieces.cuh"
@@ -71,7 +73,7 @@ class Octet {
   }
 
   /// TMA moves an octet that lies whole on a page, and the lanes copy any other. The barrier waits
-  /// for TMA's bytes. Returns whether it must also be told to `await_lane_copies`.
+  /// for TMA's bytes. Returns whether the lanes copy.
   [[nodiscard]] __device__ bool load(const Piece& piece, SharedAddress target, uint64_t* barrier,
                                      Mover mover = Mover::kAlone) const {
     if (is_boxed()) {
@@ -131,9 +133,15 @@ __device__ __forceinline__ void arrive_as_warp(uint64_t* barrier) {
   LocalRelease{}(barrier);
 }
 
-/// Holds the barrier back until the warp's copies have landed. Its own arrival must follow.
-__device__ __forceinline__ void await_lane_copies(uint64_t* barrier) {
-  cutlass::arch::cpasync_barrier_arrive(barrier);
+/// What a loader warp counts for on a stage's `full` barrier: itself, and each lane's copies.
+inline constexpr int kLoaderArrivals = 1 + kWarpSize;
+
+/// For a whole loader warp. The barrier then still waits for any copies of its lanes.
+__device__ __forceinline__ void arrive_as_loader(uint64_t* barrier, bool lanes_copy) {
+  if (lanes_copy) cutlass::arch::cpasync_barrier_arrive_noinc(barrier);
+  __syncwarp();
+  if (lane_index() == 0)
+    cuda::ptx::mbarrier_arrive(barrier, uint32_t(lanes_copy ? 1 : kLoaderArrivals));
 }
 
 __device__ __forceinline__ uint4 widen_codes(uint32_t low, uint32_t high) {

@@ -7,8 +7,10 @@
 
 namespace quantern {
 
-template <int kColumns, bool kQuantizes>
+template <int kColumns, bool kQuantizes, bool kSerial>
 struct BlockFp8Operands : DirectOperands<BlockFp8Scales, kColumns, kQuantizes> {
+  using Stages = DecodeStages<kQuantizes, kSerial>;
+
   __device__ static void compute(const BlockFp8DecodeParams& params, const DecodeWork& work,
                                  int warp) {
     ScaleCopy(params, work, params.scales.weights,
@@ -21,14 +23,14 @@ struct BlockFp8Operands : DirectOperands<BlockFp8Scales, kColumns, kQuantizes> {
 
     // The rest of the set-up hides behind those loads.
     const MathRole role(params, warp);
-    DecodeMainloop<kColumns, kQuantizes> mainloop(params, work, role);
+    DecodeMainloop<kColumns, Stages> mainloop(params, work, role);
     DecodeEpilogue<kColumns> epilogue(params, work, role, warp);
     tokens.finish();
     cute::cp_async_wait<0>();
     sync_math_threads(params);
 
     Fragment<kColumns> totals{};
-    mainloop.run(totals, DecodeStages<kQuantizes>::turns(params, work));
+    mainloop.run(totals, Stages::turns(params, work));
     epilogue.run(totals);
   }
 };

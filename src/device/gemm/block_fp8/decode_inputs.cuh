@@ -10,21 +10,20 @@ namespace quantern {
 
 using BlockFp8DecodeParams = DirectDecodeParams<BlockFp8Scales>;
 
-/// One thread's share of copying `rows` scales for each of the CTA's blocks.
+/// One thread's share of copying `rows` (a power of two) scales for each of the CTA's blocks.
 class ScaleCopy {
  public:
   __device__ ScaleCopy(const BlockFp8DecodeParams& params, const DecodeWork& work,
                        const BlockScales& scales, int first_row, int rows, int offset) {
-    const int shift = 32 - __clz(rows - 1);
+    const int shift = log2_of(rows);
+    const int row = min(first_row + (threadIdx.x & (rows - 1)), scales.rows - 1);
     const int block = threadIdx.x >> shift;
-    const int own_row = threadIdx.x - (block << shift);
-    const int row = min(first_row + own_row, scales.rows - 1);
     blocks_per_pass_ = params.math_threads >> shift;
     source_ = &scales.values(row, work.first_block + block);
     source_step_ = blocks_per_pass_ * scales.values.column_stride;
-    target_ = shared_address(offset) + 4 * (block * rows + own_row);
-    target_step_ = 4 * blocks_per_pass_ * rows;
-    blocks_left_ = own_row < rows ? work.blocks - block : 0;
+    target_ = shared_address(offset) + 4 * threadIdx.x;
+    target_step_ = 4 * params.math_threads;
+    blocks_left_ = work.blocks - block;
     blocks_past_k_ = work.first_block + work.blocks - scales.blocks;
   }
 

@@ -5,7 +5,7 @@
 
 namespace quantern {
 
-template <int kColumns, bool kQuantizes>
+template <int kColumns, class Stages>
 class DecodeMainloop {
  public:
   __device__ DecodeMainloop(const BlockFp8DecodeParams& params, const DecodeWork& work,
@@ -24,8 +24,8 @@ class DecodeMainloop {
     token_scales_ =
         pinned(shared_address(params.layout.token_scales +
                               4 * (role.first_block * tiling.tokens + fragment_column(0, 0))));
-    weight_scale_step_ = pinned(4 * params.slices * tiling.weight_scale_rows());
-    token_scale_step_ = pinned(4 * params.slices * tiling.tokens);
+    weight_scale_step_ = pinned(4 * tiling.slices() * tiling.weight_scale_rows());
+    token_scale_step_ = pinned(4 * tiling.slices() * tiling.tokens);
   }
 
   /// A small wgmma is mostly latency, so each step starts before the one before it is promoted.
@@ -53,7 +53,7 @@ class DecodeMainloop {
   /// A step in flight, and the stages that it holds.
   struct Step {
     Fragment<kColumns> sums;
-    typename DecodeStages<kQuantizes>::Held held;
+    typename Stages::Held held;
   };
 
   __device__ void start(Step& step) {
@@ -65,21 +65,27 @@ class DecodeMainloop {
   __device__ void finish(Step& step, Fragment<kColumns>& totals) {
     const float row_scales[] = {*shared_at<float>(weight_scales_[0]),
                                 *shared_at<float>(weight_scales_[1])};
-    float column_scales[kColumns / 4];
+    float2 column_scales[Fragment<kColumns>::kOctets];
+    if constexpr (kColumns == 8) {  // A lone token's scales are not aligned in pairs.
+      column_scales[0] = {*shared_at<float>(token_scales_), *shared_at<float>(token_scales_ + 4)};
+    } else {
 #pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i)
-      column_scales[i] = *shared_at<float>(token_scales_ + 4 * (i / 2 * 8 + i % 2));
+      for (int octet = 0; octet < Fragment<kColumns>::kOctets; ++octet) {
+        column_scales[octet] = *shared_at<float2>(token_scales_ + 32 * octet);
+      }
+    }
     weight_scales_[0] += weight_scale_step_;
     weight_scales_[1] += weight_scale_step_;
     token_scales_ += token_scale_step_;
 
     finish_block<kLaterSteps>(step.sums);
     stages_.release(step.held);
-    promote(totals, 0, step.sums, row_scales,
-            [&](int octet, int odd) { return column_scales[2 * octet + odd]; });
+    promote(totals, 0, step.sums, row_scales, [&](int octet, int odd) {
+      return odd ? column_scales[octet].y : column_scales[octet].x;
+    });
   }
 
-  DecodeStages<kQuantizes> stages_;
+  Stages stages_;
   SharedAddress weight_scales_[2];
   SharedAddress token_scales_;
   int weight_scale_step_;

@@ -14,6 +14,7 @@ struct DirectDecodeParams : DecodeParams {
   int n_offset;
   Scales scales;
   Rows x;  ///< Of a kernel that quantizes.
+  int k_blocks;
   OperandMaps weight_maps;
   OperandMaps token_maps;
 };
@@ -46,8 +47,9 @@ struct DirectOperands {
   }
 };
 
-/// A math warp's walk through the weight ring, and through streamed or resident tokens.
-template <bool kQuantizes>
+/// A math warp's walk through the weight ring, and through streamed or resident tokens. Counting
+/// serial blocks costs up to 0.3 µs, so other kernels are compiled without that.
+template <bool kQuantizes, bool kSerial>
 class DecodeStages {
  public:
   /// The stages that a turn reads until its wgmma has finished.
@@ -68,34 +70,36 @@ class DecodeStages {
         tiling_(params.tiling) {}
 
   /// How often the warp acquires operands.
-  __device__ static int turns(const DecodeParams& params, const DecodeWork& work) {
-    return min(work.steps * params.tiling.serial_blocks, params.k_blocks);
+  template <class Params>
+  __device__ static int turns(const Params& params, const DecodeWork& work) {
+    return kSerial ? params.k_blocks : work.steps;
   }
 
   __device__ SharedOperands acquire() const {
-    if (serial_block_ == 0) {
+    const int block = kSerial ? serial_block_ : 0;
+    if (block == 0) {
       weights_.wait_full();
       if constexpr (!kQuantizes) tokens_.wait_full();
     }
-    const int weight_start = weight_start_ + serial_block_ * tiling_.channels * kBlock;
-    const int token_row = token_row_ + serial_block_ * tiling_.tokens;
+    const int weight_start = weight_start_ + block * tiling_.channels * kBlock;
+    const int token_row = token_row_ + block * tiling_.tokens;
     return {SharedOperand::swizzled(weights_.codes() + weight_start),
             kQuantizes ? resident_tokens_
                        : SharedOperand::swizzled(tokens_.codes() + token_row * kBlock)};
   }
 
   __device__ Held leave() {
-    const Held held{++serial_block_ == tiling_.serial_blocks, weights_.empty_barrier(),
-                    tokens_.empty_barrier()};
-    if (held.is_last) serial_block_ = 0;
-    weights_.advance(held.is_last);
-    tokens_.advance(held.is_last);
+    const bool is_last = !kSerial || ++serial_block_ == tiling_.serial_blocks;
+    const Held held{is_last, weights_.empty_barrier(), tokens_.empty_barrier()};
+    if (is_last) serial_block_ = 0;
+    weights_.advance(is_last);
+    tokens_.advance(is_last);
     resident_tokens_ = resident_tokens_.advanced(resident_step_bytes_);
     return held;
   }
 
   __device__ static void release(Held held) {
-    if (lane_index() != 0 || !held.is_last) return;
+    if (lane_index() != 0 || (kSerial && !held.is_last)) return;
     Barrier::arrive(held.weights_empty);
     if constexpr (!kQuantizes) Barrier::arrive(held.tokens_empty);
   }
@@ -111,8 +115,8 @@ class DecodeStages {
   int serial_block_ = 0;
 };
 
-/// `Operands<columns, quantizes>` is the kernel for each tiling.
-template <template <int, bool> class Operands, class Scales>
+/// `Operands<columns, quantizes, serial>` is the kernel for each tiling.
+template <template <int, bool, bool> class Operands, class Scales>
 Status launch_direct_decode(const DirectProblem<Scales>& problem, const DecodeTiling& tiling,
                             Device device, const Launch& launch) {
   const CacheHint hint = weight_cache_hint(problem.out.tokens, tiling.tokens);
@@ -126,14 +130,19 @@ Status launch_direct_decode(const DirectProblem<Scales>& problem, const DecodeTi
       operand_boxes(tokens, tiling.tokens, 0, tiling.blocks_per_step(), problem.k_offset),
       problem.n_offset,
       problem.scales,
-      problem.tokens};
+      problem.tokens,
+      problem.blocks()};
   QUANTERN_TRY(encode_operand_maps(weights, params.weight_boxes, params.weight_maps));
   if (!tiling.quantizes)
     QUANTERN_TRY(encode_operand_maps(tokens, params.token_boxes, params.token_maps));
   return with_columns<OperandFormat{}.max_decode_columns()>(tiling, [&]<int kColumns>() {
-    return tiling.quantizes
-               ? launch_decode<Operands<kColumns, true>>(params, device, launch.stream)
-               : launch_decode<Operands<kColumns, false>>(params, device, launch.stream);
+    const auto launch_as = [&]<bool kQuantizes>(std::bool_constant<kQuantizes>) {
+      return (tiling.serial_blocks > 1
+                  ? launch_decode<Operands<kColumns, kQuantizes, true>>
+                  : launch_decode<Operands<kColumns, kQuantizes, false>>)(params, device,
+                                                                          launch.stream);
+    };
+    return tiling.quantizes ? launch_as(std::true_type{}) : launch_as(std::false_type{});
   });
 }
 

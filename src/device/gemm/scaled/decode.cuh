@@ -38,12 +38,12 @@ class ScaledSums {
   TotalScales::Channel channel_;
 };
 
-template <class Code, int kColumns, bool kQuantizes>
+template <class Code, int kColumns, bool kQuantizes, bool kSerial>
 struct ScaledOperands : DirectOperands<TotalScales, kColumns, kQuantizes> {
   __device__ static void compute(const ScaledDecodeParams& params, const DecodeWork& work,
                                  int warp) {
     const MathRole role(params, warp);
-    DecodeStages<kQuantizes> stages(params, role);
+    DecodeStages<kQuantizes, kSerial> stages(params, role);
     auto epilogue = await_tokens(params, work, role, warp);
     Fragment<kColumns> totals{};
     sum_blocks<Code>(totals, stages, stages.turns(params, work));

@@ -1,5 +1,5 @@
-// Up to 64 rows on cards without wgmma. Two warps share 16 of them, each with half of the columns
-// of their queries and outputs, which takes 200 registers. The two swap their partial scores and
+// More than 16 rows on cards without wgmma. Two or four warps share each 16, and divide the columns
+// of their queries and outputs, which take up to 200 registers. They swap their partial scores and
 // then weigh all of them alike, so the weights never leave registers.
 #pragma once
 
@@ -7,20 +7,24 @@
 
 namespace quantern {
 
-template <class T, bool kFp8>
+template <class T, bool kFp8, int kRows>
 class PortableWideMla {
-  static constexpr int kParts = kLatentWidth / kPartWidth / 2;
+  static constexpr int kSharers = kPortableMlaWarps / (kRows / kNarrowTile.rows);
+  static constexpr int kParts = kLatentWidth / kPartWidth / kSharers;
   using Operands = WarpOperands<T, kFp8, kParts>;
   using Scores = typename Operands::Scores;
   using Softmax = RunningSoftmax<typename Operands::Value, 1, 4>;
 
+  struct alignas(16) OctetScores {
+    float at[4];
+  };
   union Mailbox {
-    float4 scores[Scores::kOctets][kWarpSize];
+    OctetScores scores[Scores::kOctets][kWarpSize];
     PartStaging staging;
   };
 
  public:
-  static constexpr MlaTile kTile = kPortableWideTile;
+  static constexpr MlaTile kTile = portable_tile(kRows);
   using Stages = PortableStages<kTile, kFp8, Mailbox[kPortableMlaWarps]>;
 
   __device__ static void attend(const DecodeParams& params, const Pieces<kTile>& pieces) {
@@ -45,33 +49,39 @@ class PortableWideMla {
   __device__ PortableWideMla(const MlaCall& call, const Pieces<kTile>& pieces, int warp)
       : call_(call),
         warp_(warp),
-        rows_(pieces.rows().after(warp / 2 * kNarrowTile.rows)),
+        rows_(pieces.rows().after(warp / kSharers * kNarrowTile.rows)),
         operands_(call.problem, pieces.piece().sequence, rows_, first_part()),
         scale_(score_scale(call.problem) * cache_scale(call.problem)) {}
 
-  __device__ int first_part() const { return warp_ % 2 * kParts; }
+  __device__ int first_part() const { return warp_ % kSharers * kParts; }
 
-  /// Both warps get the same bits, since a sum of two has no order.
-  __device__ void add_partner(Scores& scores) const {
+  /// All get the same bits, since they add in pairs and a sum of two has no order.
+  __device__ void add_sharers(Scores& scores) const {
 #pragma unroll
     for (int octet = 0; octet < Scores::kOctets; ++octet) {
       const float* const own = &scores.at(octet, 0, 0);
-      Stages::head()[warp_].scores[octet][lane_index()] = {own[0], own[1], own[2], own[3]};
+      Stages::head()[warp_].scores[octet][lane_index()] = {{own[0], own[1], own[2], own[3]}};
     }
-    __barrier_sync_count(1 + warp_ / 2, 2 * kWarpSize);
+    __barrier_sync_count(1 + warp_ / kSharers, kSharers * kWarpSize);
 #pragma unroll
     for (int octet = 0; octet < Scores::kOctets; ++octet) {
-      const float4 other = Stages::head()[warp_ ^ 1].scores[octet][lane_index()];
-      const float terms[] = {other.x, other.y, other.z, other.w};
+      const auto of = [&](int other) {
+        return Stages::head()[warp_ ^ other % kSharers].scores[octet][lane_index()];
+      };
+      const OctetScores others[] = {of(1), of(2), of(3)};
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        scores.values[4 * octet + i] = __fadd_rn(scores.values[4 * octet + i], terms[i]) * scale_;
+      for (int i = 0; i < 4; ++i) {
+        float& score = scores.values[4 * octet + i];
+        score = __fadd_rn(score, others[0].at[i]);
+        if constexpr (kSharers == 4) score += others[1].at[i] + others[2].at[i];
+        score *= scale_;
+      }
     }
   }
 
   __device__ void add_tile(SharedAddress stage, int tokens_left) {
     Scores scores = operands_.score(stage);
-    add_partner(scores);
+    add_sharers(scores);
     if (tokens_left - call_.problem.hidden < kTile.tokens)
       hide_unseen(scores, call_.problem, rows_.first + Operands::row_of(0), tokens_left);
     const auto absorb = [&](int half) {

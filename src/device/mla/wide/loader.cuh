@@ -49,8 +49,8 @@ class WideLoader {
     control.rows = pieces.rows();
   }
 
-  __device__ void end_stage() {
-    arrive_as_warp(ring_.full_barrier());
+  __device__ void end_stage(bool lanes_copy = false) {
+    arrive_as_loader(ring_.full_barrier(), lanes_copy);
     ring_.advance();
   }
 
@@ -86,8 +86,7 @@ class DirectLoader : public WideLoader<3, 5> {
         lanes_copy |=
             octets[i].load(piece, ring_.part(first_octet_ + i, 0), ring_.full_barrier(), mover);
       }
-      if (lanes_copy) await_lane_copies(ring_.full_barrier());
-      end_stage();
+      end_stage(lanes_copy);
     }
   }
 };

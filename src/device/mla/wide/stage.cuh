@@ -58,7 +58,7 @@ class StageRing : public Ring {
   __device__ static void initialize(int warp, bool paired) {
     if (warp >= kStages || !cute::elect_one_sync()) return;
     StageControl& control = shared_at<StageControl>(shared_address(kControls))[warp];
-    Barrier::init(&control.full, kLoaderWarps);
+    Barrier::init(&control.full, kLoaderWarps * kLoaderArrivals);
     Barrier::init(&control.scored, kScoreWarps);
     Barrier::init(&control.granted, 1);
     Barrier::init(&control.empty, paired ? 2 * kValueWarps : kValueWarps);
