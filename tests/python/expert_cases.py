@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-import hopper_sums
 import quantern
 from quantern.nn import Fp8Experts, WeightOnlyExperts
 from reference import FP8, assert_near, quantize_rows, spread
@@ -24,43 +23,21 @@ class Case:
     gate_up: torch.Tensor  # The values of the layer's weights.
     down: torch.Tensor
     group: int | None = 0  # Of the activations' scales: None for whole tokens, 0 for no scales.
-    gate_up_scales: torch.Tensor | None = None  # Of each FP8 weight.
-
-    def _quantized(self, values, offset=0):
-        options = {"power_of_two_scales": self.layer.power_of_two_scales, "offset": offset}
-        found, scales = quantize_rows(values, self.group, **options)
-        return found, spread(scales, values.shape, (1, self.group or 1), (0, offset))
 
     def _rounded(self, values, dtype, offset=0):
         """As a GEMM takes its input."""
         values = values.to(dtype)
         if self.group == 0:
             return values.double()
-        found, scales = self._quantized(values, offset)
-        return found.double() * scales
-
-    def _exact_gate_up(self, x, expert):
-        return self._rounded(x, x.dtype) @ self.gate_up[expert].double().T
-
-    def _hopper_gate_up(self, x, expert):
-        weight = next(iter(self.layer.state_dict().values()))[expert].to(x.device)
-        return hopper_sums.product(*self._quantized(x), weight, self.gate_up_scales[expert])
+        options = {"power_of_two_scales": self.layer.power_of_two_scales, "offset": offset}
+        found, scales = quantize_rows(values, self.group, **options)
+        return found.double() * spread(scales, values.shape, (1, self.group or 1), (0, offset))
 
     def check(self, out, x, ids, weights):
         """A last bit of an intermediate value can flip its code, so the bounds are on root sums of
         squares of an element's terms: within each expert, and over all of them."""
-        out, x, ids, weights = (tensor.flatten(0, -2) for tensor in (out, x, ids.long(), weights))
-        relative = assert_near(out, *self._expected(x, ids, weights, self._exact_gate_up))
-        if out.numel() < 2000 or not relative > (0.007 if self.group == 0 else 0.012):
-            return
-        # With few hidden values, one flipped code can be most of the error. Hopper's own sums must
-        # then account for it, to the bound of a layer that has no codes to flip.
-        assert self.group != 0, relative
-        assert assert_near(out, *self._expected(x, ids, weights, self._hopper_gate_up)) <= 0.007
-
-    def _expected(self, x, ids, weights, gate_up):
-        """The output, and each element's allowance."""
         layer, dtype = self.layer, x.dtype
+        out, x, ids, weights = (tensor.flatten(0, -2) for tensor in (out, x, ids.long(), weights))
         routed = layer.experts - layer.shared_experts
         if (places := layer.expert_map) is not None:
             known = (ids >= 0) & (ids < len(places))
@@ -69,10 +46,13 @@ class Case:
         ids = torch.cat([torch.where(ids < routed, ids, -1), shared], 1)
         weights = F.pad(weights.double(), (0, layer.shared_experts), value=1)
 
-        expected, sizes, joint = (torch.zeros_like(x, dtype=torch.float64) for _ in range(3))
+        tokens = self._rounded(x, dtype)
+        expected, sizes, joint = (torch.zeros_like(tokens) for _ in range(3))
         for expert in ids[ids >= 0].unique().tolist():
             rows, slots = (ids == expert).nonzero(as_tuple=True)
-            gate, up = gate_up(x[rows], expert).to(dtype).double().chunk(2, 1)
+            gate, up = (
+                (tokens[rows] @ self.gate_up[expert].double().T).to(dtype).double().chunk(2, 1)
+            )
             hidden = F.silu(gate).to(dtype).double() * up
             hidden = self._rounded(hidden, dtype, getattr(layer, "intermediate_offset", 0))
             down, weight = self.down[expert].double(), weights[rows, slots, None]
@@ -84,7 +64,8 @@ class Case:
             terms = squares if self.group == 0 else hidden**2
             joint.index_add_(0, rows, weight.abs() * total * (terms @ down.T**2))
         each, together = (0.03, 0.03) if self.group == 0 else (0.12, 0.16)
-        return expected, (each * sizes).minimum(together * joint.sqrt())
+        relative = assert_near(out, expected, (each * sizes).minimum(together * joint.sqrt()))
+        assert not relative > (0.007 if self.group == 0 else 0.012) or out.numel() < 2000
 
 
 def _scales(shape, width, device):
@@ -92,17 +73,17 @@ def _scales(shape, width, device):
 
 
 def fp8_case(layer):
-    def of_each(stored, scales, parts, offsets):
+    def values(stored, scales, parts, offsets):
         if layer.per_channel:
-            return scales
+            return stored.float() * scales
         pairs = zip(stored.chunk(parts, 1), scales.chunk(parts, 1), strict=True)
-        return torch.cat([spread(own, part.shape, (128, 128), offsets) for part, own in pairs], 1)
+        return torch.cat(
+            [part.float() * spread(own, part.shape, (128, 128), offsets) for part, own in pairs], 1
+        )
 
-    gate_up, gate_up_scales, down, down_scales = layer.state_dict().values()
-    gate_up_scales = of_each(gate_up, gate_up_scales, 2, (layer.intermediate_offset, 0))
-    down_scales = of_each(down, down_scales, 1, (0, layer.intermediate_offset))
-    values = gate_up.float() * gate_up_scales, down.float() * down_scales
-    return Case(layer, *values, None if layer.per_channel else 128, gate_up_scales)
+    tensors, offset = list(layer.state_dict().values()), layer.intermediate_offset
+    gate_up, down = values(*tensors[:2], 2, (offset, 0)), values(*tensors[2:], 1, (0, offset))
+    return Case(layer, gate_up, down, None if layer.per_channel else 128)
 
 
 def random_case(
