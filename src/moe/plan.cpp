@@ -134,10 +134,11 @@ SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm, doubl
   const bool shares = fits_one_wave(tiling) && plan.tile_tokens <= kMaxSharingColumns;
   // Instead they get a second CTA of their own, which hides each item's start and end.
   const bool doubles = !fits_one_wave(tiling) && plan.tile_tokens <= kMaxDoubledColumns;
-  const SwappedTiling halved = with_stages(tiling, gemm, slot_bytes(device, 2));
-  const int ctas_per_sm = doubles && halved.stages >= kLeastStages ? 2 : 1;
-  tiling.shares_sm = shares && halved.stages >= kLeastStages;
-  tiling = with_stages(tiling, gemm, slot_bytes(device, tiling.shares_sm ? 2 : ctas_per_sm));
+  if (shares || doubles) tiling = with_stages(tiling, gemm, slot_bytes(device, 2));
+  const bool takes_half = tiling.stages >= kLeastStages;
+  if (!takes_half) tiling = with_stages(tiling, gemm, slot_bytes(device, 1));
+  const int ctas_per_sm = doubles && takes_half ? 2 : 1;
+  tiling.shares_sm = shares && takes_half;
   tiling.ctas *= ctas_per_sm;
 
   const int stage_bytes = weight_stage_bytes(weights, tiling.half);
