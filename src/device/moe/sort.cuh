@@ -9,15 +9,16 @@
 
 namespace quantern {
 
+__device__ __forceinline__ uint32_t lanes_before() { return (1U << lane_index()) - 1; }
+
 /// For one warp, with a pair in each lane. Every tile gets `tile_tokens` places in the order.
 __device__ __forceinline__ void sort_in_warp(int expert, int tile_tokens, const TileTable& table) {
-  const uint32_t lanes_before = (1U << lane_index()) - 1;
   const uint32_t same = __match_any_sync(~0U, expert);
-  const int rank = __popc(same & lanes_before);
+  const int rank = __popc(same & lanes_before());
   const int in_tile = rank % tile_tokens;
   const bool leads = expert != kNoExpert && in_tile == 0;
   const uint32_t leaders = __ballot_sync(~0U, leads);
-  const uint32_t own_leader = 31 - __clz(leaders & same & (2 * lanes_before + 1));
+  const uint32_t own_leader = 31 - __clz(leaders & same & (2 * lanes_before() + 1));
   const int tile = __popc(leaders & ((1U << own_leader % kWarpSize) - 1));
   if (expert != kNoExpert) table.order[tile * tile_tokens + in_tile] = lane_index();
   if (leads)
@@ -84,13 +85,23 @@ class PairSort {
 
   /// For a CTA that places all pairs. All such CTAs must agree on which pairs share a tile, so an
   /// expert with several keeps its pairs in order.
-  __device__ int place_of(int pair, const int16_t* pair_experts, int tile_tokens) const {
-    const int expert = pair_experts[pair];
-    if (counters_[expert].own <= tile_tokens) return next_place(expert);
-    int place = counters_[expert].cursor;
-#pragma unroll 8
-    for (int other = 0; other < pair; ++other) place += pair_experts[other] == expert;
-    return place;
+  __device__ void place_all(const int16_t* pair_experts, int pairs, int tile_tokens,
+                            int* order) const {
+    constexpr int kWarps = kThreads / kWarpSize;
+    const auto overflows = [&](int expert) { return counters_[expert].own > tile_tokens; };
+#pragma unroll 1
+    for (int pair = threadIdx.x; pair < pairs; pair += kThreads) {
+      const int expert = pair_experts[pair];
+      if (expert != kNoExpert && !overflows(expert)) order[next_place(expert)] = pair;
+    }
+#pragma unroll 1
+    for (int first = warp_index(); first < experts_; first += kThreads) {
+      const int own = first + lane_index() * kWarps;
+      uint32_t lanes = __ballot_sync(~0U, own < experts_ && overflows(own));
+#pragma unroll 1
+      for (; lanes != 0; lanes &= lanes - 1)
+        place_in_order(first + (__ffs(lanes) - 1) * kWarps, pair_experts, pairs, order);
+    }
   }
 
  private:
@@ -101,6 +112,20 @@ class PairSort {
     int cursor;
     int own;
   };
+
+  /// For a whole warp.
+  __device__ void place_in_order(int expert, const int16_t* pair_experts, int pairs,
+                                 int* order) const {
+    int place = counters_[expert].cursor;
+#pragma unroll 2
+    for (int first = 0; first < pairs; first += kWarpSize) {
+      const int pair = first + lane_index();
+      const bool matches = pair < pairs && pair_experts[pair] == expert;
+      const uint32_t lanes = __ballot_sync(~0U, matches);
+      if (matches) order[place + __popc(lanes & lanes_before())] = pair;
+      place += __popc(lanes);
+    }
+  }
 
   typename Scan::TempStorage* scratch_;
   Counters* counters_;

@@ -56,8 +56,8 @@ class SwappedKernel {
   static constexpr int kWarps = kFirstLoader + kExpertLoaderWarps;
   static constexpr int kThreads = kWarps * kWarpSize;
 
-  /// FP8 tiles and narrow ones leave half of the registers to the next GEMM, or to the quantizer
-  /// before it.
+  /// FP8 tiles and narrow ones leave half of the registers to a second CTA: their own, the next
+  /// GEMM's, or the quantizer's before it.
   static constexpr int kCtasPerSm =
       Operands::kTokenParts == 1 || Operands::kColumns <= kMaxDoubledColumns ? 2 : 1;
   static constexpr int kRegisters =
@@ -126,10 +126,7 @@ class SwappedKernel {
     }
     __syncthreads();
     sort.cut(kColumns, table_, 1);
-#pragma unroll 1
-    for (int pair = threadIdx.x; pair < routing.pairs; pair += kThreads) {
-      if (experts[pair] != kNoExpert) table_.order[sort.place_of(pair, experts, kColumns)] = pair;
-    }
+    sort.place_all(experts, routing.pairs, kColumns, table_.order);
   }
 
   __device__ void load_weights(int loader_index) const {
