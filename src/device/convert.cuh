@@ -45,6 +45,14 @@ __device__ __forceinline__ uint32_t widen_codes(uint16_t codes) {
       __half2_raw(__hmul2(shrunken, __float2half2_rn(kFp8Shrinkage))));
 }
 
+/// Four, to two pairs. ptxas reads the upper half in place only if it is split off this way.
+__device__ __forceinline__ uint2 widen_word(uint32_t codes) {
+  uint16_t low;
+  uint16_t high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(codes));
+  return {widen_codes(low), widen_codes(high)};
+}
+
 __device__ __forceinline__ float widen_fp8(uint8_t code) {
   return widen(widen_codes(code), DType::kFloat16);
 }

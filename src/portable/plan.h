@@ -55,7 +55,9 @@ struct PortableTiling {
     return resident_at() + resident_blocks * kBlock;
   }
   [[nodiscard]] constexpr int stages_at() const {
-    return round_up(resident_scales_at() + 4 * (resident_blocks + columns), kBlock);
+    // The last block's scale is read as the first of a tile's.
+    const int scales = resident_blocks > 0 ? resident_blocks + columns : 0;
+    return round_up(resident_scales_at() + 4 * scales, kBlock);
   }
   /// The groups' totals then take the stages' place, as [group][token][channel].
   [[nodiscard]] constexpr int total_pitch() const { return strips * kStripChannels + 4; }

@@ -14,6 +14,13 @@ struct Fragment {
   T values[kColumns / 2];
 
   __device__ T& at(int octet, int half, int odd) { return values[4 * octet + 2 * half + odd]; }
+
+  /// This rounds on its own, so that all kernels do the same, whatever they add next.
+  __device__ void scale_rows(float2 factors) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i)
+      values[i] = __fmul_rn(values[i], i / 2 % 2 == 0 ? factors.x : factors.y);
+  }
 };
 
 __device__ __forceinline__ int fragment_column(int octet, int odd) {

@@ -85,7 +85,7 @@ class NarrowMath {
     uint4 weights[2];
     for (int step = 0; step < 2; ++step)
       weights[step] = *reinterpret_cast<const uint4*>(&exchange.weights[step][lane_index()]);
-    Operands::shrink(totals_, factors);
+    totals_.scale_rows(factors);
     Operands::add(totals_, weights, latents);
   }
 

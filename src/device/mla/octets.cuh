@@ -145,7 +145,9 @@ __device__ __forceinline__ void arrive_as_loader(uint64_t* barrier, bool lanes_c
 }
 
 __device__ __forceinline__ uint4 widen_codes(uint32_t low, uint32_t high) {
-  return {widen_codes(low), widen_codes(low >> 16), widen_codes(high), widen_codes(high >> 16)};
+  const uint2 first = widen_word(low);
+  const uint2 second = widen_word(high);
+  return {first.x, first.y, second.x, second.y};
 }
 
 /// What the tensor cores multiply. With an FP8 cache, BF16 queries are scaled to FP16's range.

@@ -85,10 +85,7 @@ class WarpOperands {
     Scores scores{};
 #pragma unroll
     for (int part = 0; part < kParts; ++part) add_products(scores, stage, part);
-    if constexpr (kScalesQueries) {
-#pragma unroll
-      for (int i = 0; i < kNarrowTile.tokens / 2; ++i) scores.values[i] *= scales_[i / 2 % 2];
-    }
+    if constexpr (kScalesQueries) scores.scale_rows({scales_[0], scales_[1]});
     return scores;
   }
 
@@ -105,9 +102,9 @@ class WarpOperands {
           words[0], words[1], words[2], words[3]);
       if constexpr (kFp8) {
         for (int octet = 0; octet < kNarrowOctets; ++octet) {
-          const uint32_t by_column = permute_bytes(words[octet], 0, 0x3120);
-          words[octet] = widen_codes(by_column);
-          latents.words[2 * chunk + 1][octet] = widen_codes(by_column >> 16);
+          const uint2 columns = widen_word(permute_bytes(words[octet], 0, 0x3120));
+          words[octet] = columns.x;
+          latents.words[2 * chunk + 1][octet] = columns.y;
         }
       }
     }
@@ -125,12 +122,6 @@ class WarpOperands {
                         words[1]);
       }
     }
-  }
-
-  __device__ static void shrink(Totals& totals, float2 factors) {
-#pragma unroll
-    for (int i = 0; i < kPartWidth / 2; ++i)
-      totals.values[i] *= i / 2 % 2 == 0 ? factors.x : factors.y;
   }
 
   /// `part` counts from the start of a row, and `ends` are of the lane's two.

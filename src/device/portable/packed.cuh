@@ -68,7 +68,7 @@ class PackedStrip {
 
   template <int kColumns>
   __device__ void finish(Fragment<kColumns>& totals) const {
-    Dequantize::scale_totals(totals.values, total_scales_);
+    Dequantize::scale_totals(totals, total_scales_);
   }
 
  private:

@@ -4,6 +4,7 @@
 // their zero points, which is exact, and 4 to scale them unless the sums are scaled instead.
 #pragma once
 
+#include "device/gemm/fragment.cuh"
 #include "device/vector.cuh"
 #include "gemm/packed_layout.h"
 
@@ -61,15 +62,9 @@ class Dequantizer {
                                     : float2{kShrinkage, kShrinkage};
   }
 
-  /// Of a Fragment. This rounds on its own, so that all kernels do the same, whatever they add
-  /// next.
-  template <int kCount>
-  __device__ static void scale_totals(float (&totals)[kCount], float2 scales) {
-    if constexpr (kWhat == Scaled::kTotals || kShrinkage != 1) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        totals[i] = __fmul_rn(totals[i], i / 2 % 2 == 0 ? scales.x : scales.y);
-    }
+  template <int kColumns>
+  __device__ static void scale_totals(Fragment<kColumns>& totals, float2 scales) {
+    if constexpr (kWhat == Scaled::kTotals || kShrinkage != 1) totals.scale_rows(scales);
   }
 
   __device__ void enter(const GroupBits& group) {
@@ -101,7 +96,7 @@ class Dequantizer {
       } else if constexpr (kCode == WeightCode::kInt8) {
         pair = scaled(from_bytes(words[2 * step + i / 2] >> 8 * half, half), half);
       } else {
-        pair = from_fp8(words[2 * step + i / 2] >> 16 * half, half);
+        pair = from_fp8(words[2 * step + i / 2], half);
       }
       rows[i] = reinterpret_bits<uint32_t>(pair);
     }
@@ -159,8 +154,9 @@ class Dequantizer {
     return __hfma2(steps, of_row(scales_, half), __hmul2(steps, of_row(scale_rests_, half)));
   }
 
-  __device__ Pair from_fp8(uint16_t codes, int half) const {
-    const __half2 halves = reinterpret_bits<__half2>(widen_codes(codes));
+  __device__ Pair from_fp8(uint32_t word, int half) const {
+    const uint2 rows = widen_word(word);
+    const __half2 halves = reinterpret_bits<__half2>(half == 0 ? rows.x : rows.y);
     if constexpr (kWhat != Scaled::kWeightsWidely && kIsHalf) {
       return halves;
     } else {

@@ -89,7 +89,7 @@ __device__ __forceinline__ void multiply_blocks(Fragment<kColumns>& totals, Dequ
   tokens.release_before(0);
   if constexpr (kScalesSums) promote_sums();
 
-  Dequantize::scale_totals(totals.values, total_scales);
+  Dequantize::scale_totals(totals, total_scales);
 }
 
 }  // namespace quantern

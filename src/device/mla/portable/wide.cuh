@@ -96,7 +96,7 @@ class PortableWideMla {
     const uint4 weights[] = {weights_of(0), weights_of(1)};
     if (__any_sync(~0U, factors.x != 1 || factors.y != 1)) {
 #pragma unroll
-      for (auto& totals : totals_) Operands::shrink(totals, factors);
+      for (auto& totals : totals_) totals.scale_rows(factors);
     }
 #pragma unroll
     for (int part = 0; part < kParts; ++part)

@@ -56,10 +56,7 @@ class ValueWarp {
 
   __device__ static void multiply_rows(Totals& totals, const float (&factors)[2]) {
 #pragma unroll
-    for (auto& round : totals) {
-#pragma unroll
-      for (int i = 0; i < kRoundColumns / 2; ++i) round.values[i] *= factors[i / 2 % 2];
-    }
+    for (auto& round : totals) round.scale_rows({factors[0], factors[1]});
   }
 
   __device__ void add_tile(Totals& totals, bool restarts) const {
