@@ -24,15 +24,21 @@ class RunningSoftmax {
     float peaks[2] = {score(0), score(1)};
 #pragma unroll
     for (int i = 2; i < kCount; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], score(i));
-    const float own = fmaxf(base_, base_for(fmaxf(peaks[0], peaks[1])));
+    const float own = fmaxf(base_, fmaxf(peaks[0], peaks[1]) - kPeakExponent);
     const float base = over_lanes(own, kLow, kHigh, kLarger);
     const float factor = base_ == kNoBase ? 1 : approximate_exp2(base_ - base);
     sum_ *= factor;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sum_ += score(i) = approximate_exp2(score(i) - base);
     base_ = base;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sum_ += score(i) = weight_of(score(i));
     return factor;
   }
+
+  /// After the first `absorb`, further scores may keep its base, and so need no peak: a lane takes
+  /// the `weight_of` each and, unless their sum `is_excessive`, calls `add` with that.
+  __device__ float weight_of(float score) const { return approximate_exp2(score - base_); }
+  __device__ static bool is_excessive(float sum) { return sum > kHeadroom * (1 << kPeakExponent); }
+  __device__ void add(float sum) { sum_ += sum; }
 
   /// What was subtracted from the scores.
   __device__ float base() const { return base_; }
@@ -52,9 +58,9 @@ class RunningSoftmax {
 
   /// FP16 weights reach 2^7 rather than 1, so that fewer small ones are subnormal. For a huge peak
   /// the 7 may round to 8, where 8 could round to 16 and overflow.
-  __device__ __forceinline__ static float base_for(float peak) {
-    return std::is_same_v<Weight, __half> ? peak - 7 : peak;
-  }
+  static constexpr int kPeakExponent = std::is_same_v<Weight, __half> ? 7 : 0;
+  /// What FP16's range has left above that.
+  static constexpr float kHeadroom = 256;
 
   float base_ = kNoBase;
   float sum_ = 0;  ///< Of the lane's own columns.

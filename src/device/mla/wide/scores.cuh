@@ -68,7 +68,7 @@ class ScoreWarp {
     SharedAddress withheld = 0;
     ring_.wait_full();
 #pragma unroll 1
-    while (true) {
+    for (bool is_first = true;; is_first = false) {
       StageControl& control = ring_.control();
       Scores scores;
       start_products(scores, withheld);
@@ -76,11 +76,10 @@ class ScoreWarp {
       const int tokens_left = control.tokens_left;
       finish_block(scores);
 
-#pragma unroll
-      for (int i = 0; i < kWideTile.tokens / 2; ++i) scores.values[i] *= scales_[i / 2 % 2];
+      scores.scale_rows({scales_[0], scales_[1]});
       if (tokens_left - call_.problem.hidden < kWideTile.tokens)
         hide_unseen(scores, call_.problem, control.rows.first + fragment_row(0), tokens_left);
-      weigh(scores, softmax);
+      if (is_first || !weigh_as_before(scores, softmax)) weigh(scores, softmax);
       if (is_last) {
         const RowEnd ends[] = {softmax[0].finish(value_scale_), softmax[1].finish(value_scale_)};
         for (int half = 0; half < 2 && lane_index() % 4 == 0; ++half)
@@ -126,19 +125,42 @@ class ScoreWarp {
 
   /// Leaves the tile's weights and factors in the stage.
   __device__ void weigh(Scores& scores, Softmax (&softmax)[2]) const {
-    float factors[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      factors[half] = softmax[half].absorb<2 * kWideOctets>(
+    const auto absorb = [&](int half) {
+      return softmax[half].absorb<2 * kWideOctets>(
           [&](int i) -> float& { return scores.at(i / 2, half, i % 2); });
-    }
+    };
+    share_factors({absorb(0), absorb(1)});
+    share_weights([&](int i) { return scores.values[i]; });
+  }
+
+  /// Likewise, under the bases that the rows have, which spares the value warps their rescaling
+  /// too. Returns false if those are too low, which is rare.
+  __device__ bool weigh_as_before(const Scores& scores, Softmax (&softmax)[2]) const {
+    float sums[2] = {};
+    share_factors({1, 1});
+    share_weights([&](int i) {
+      const float weight = softmax[i / 2 % 2].weight_of(scores.values[i]);
+      sums[i / 2 % 2] += weight;
+      return weight;
+    });
+    if (__any_sync(~0U, Softmax::is_excessive(fmaxf(sums[0], sums[1])))) return false;
+    for (int half = 0; half < 2; ++half) softmax[half].add(sums[half]);
+    return true;
+  }
+
+  __device__ void share_factors(const float (&factors)[2]) const {
     for (int half = 0; half < 2 && lane_index() % 4 == 0; ++half)
       ring_.control().factors[fragment_row(half)] = factors[half];
+  }
+
+  /// Calls `weight(i)` once for each of the thread's scores.
+  template <class Weight>
+  __device__ void share_weights(Weight weight) const {
     const SharedAddress target =
         ring_.part(lane_index() / kWarpRows, kWeightsPart) + matrix_row() * kChunk;
 #pragma unroll
     for (int octet = 0; octet < kWideOctets; octet += 2) {
-      const auto pairs = make_vector<Value>([&](int i) { return scores.values[4 * octet + i]; });
+      const auto pairs = make_vector<Value>([&](int i) { return weight(4 * octet + i); });
       cute::SM90_U32x4_STSM_N::copy(pairs.words[0], pairs.words[1], pairs.words[2], pairs.words[3],
                                     *shared_at<cute::uint128_t>(target + octet * kWideOctetBytes));
     }
