@@ -1,14 +1,21 @@
 // mma.sync, which every supported card has: 16 rows by 8 columns, over 32 bytes of K.
 #pragma once
 
+#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
 #include "device/convert.cuh"
+#include "device/thread.cuh"
 
 namespace quantern {
 
 /// What sums of FP8 products must be multiplied by.
 inline constexpr float kFp8SumGrowth = kHasFp8 ? 1 : kFp8Shrinkage * kFp8Shrinkage;
+
+__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], SharedAddress row) {
+  cute::SM75_U32x4_LDSM_N::copy(*shared_at<cute::uint128_t>(row), words[0], words[1], words[2],
+                                words[3]);
+}
 
 /// Register i of `rows` has row i % 2 of the lane's two. `sums` are four values.
 template <class Code, class Sum>

@@ -2,6 +2,16 @@
 #include "moe/backends.h"
 
 namespace quantern {
+namespace {
+
+template <class T, bool kWidens>
+auto launcher_of(int columns) {
+  return columns == 8    ? launch_swapped<Fp8ExpertOperands<T, 8, kWidens>>
+         : columns == 16 ? launch_swapped<Fp8ExpertOperands<T, 16, kWidens>>
+                         : launch_swapped<Fp8ExpertOperands<T, 32, kWidens>>;
+}
+
+}  // namespace
 
 Status launch_fp8_experts(const ExpertGemm& gemm, const SwappedTiling& tiling, Device device,
                           const Launch& launch) {
@@ -9,9 +19,8 @@ Status launch_fp8_experts(const ExpertGemm& gemm, const SwappedTiling& tiling, D
   QUANTERN_TRY(params.source.encode(gemm.weights, tiling.half));
   return with_16bit_element(gemm.dtype, [&]<class T>() {
     const int columns = tiling.plan.tile_tokens;
-    const auto launcher = columns == 8    ? launch_swapped<Fp8ExpertOperands<T, 8>>
-                          : columns == 16 ? launch_swapped<Fp8ExpertOperands<T, 16>>
-                                          : launch_swapped<Fp8ExpertOperands<T, 32>>;
+    const auto launcher =
+        tiling.plan.widens ? launcher_of<T, true>(columns) : launcher_of<T, false>(columns);
     return launcher(params, device, launch.stream);
   });
 }

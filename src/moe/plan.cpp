@@ -76,6 +76,7 @@ ExpertPlan plan_experts(const ExpertRequest& request) {
     plan.swapped = request.load <= kMaxSwappedLoad;
     plan.tile_tokens = plan.swapped ? 32 : kPrefillTiles[kExpertPrefillVariant].tokens;
   }
+  plan.widens = plan.swapped && !request.packed && !request.batch_invariant;
   plan.finds_tiles = plan.swapped && request.pairs <= kMaxLocalPairs;
   return plan;
 }

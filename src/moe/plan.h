@@ -13,9 +13,9 @@ inline constexpr int kExpertLoaderWarps = 2;
 inline constexpr int kMaxLocalPairs = 1024;
 /// Up to this many tokens in a tile, the swapped kernel quantizes them itself.
 inline constexpr int kMaxQuantizedColumns = 16;
-/// Up to this many, its registers leave room for a second CTA on the SM.
+/// Up to this many, a lone wave shares its SMs with the next kernel.
 inline constexpr int kMaxSharingColumns = 16;
-/// Up to this many, they leave room for a second one of its own.
+/// Up to this many, an SM has the registers for two CTAs.
 inline constexpr int kMaxDoubledColumns = 32;
 /// The tile of the unswapped kernel, among kPrefillTiles.
 inline constexpr int kExpertPrefillVariant = kPrefillTiles.size() - 1;
@@ -27,6 +27,8 @@ struct ExpertPlan {
   bool swapped = true;
   bool quantizes = false;    ///< The GEMMs take 16-bit tokens for FP8 weights.
   bool finds_tiles = false;  ///< They need no kernel to sort the pairs.
+  /// The swapped kernel keeps all bits of its FP8 sums, and so rounds unlike the unswapped one.
+  bool widens = false;
 };
 
 struct ExpertRequest {

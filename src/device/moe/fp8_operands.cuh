@@ -2,10 +2,12 @@
 #pragma once
 
 #include "device/moe/swapped.cuh"
+#include "device/moe/widened_block.cuh"
 
 namespace quantern {
 
-template <class T, int kMmaColumns>
+/// kWidens is ExpertPlan::widens.
+template <class T, int kMmaColumns, bool kWidens>
 class Fp8ExpertOperands {
  public:
   using Source = Fp8Source;
@@ -60,24 +62,59 @@ class Fp8ExpertOperands {
                 .of_total();
       }
     }
-    const int weight_start = warp_ / 4 * params_.schedule.half * kBlock;
-    const int token_start = params_.layout.tokens.codes - params_.layout.weights.codes;
-    Fragment<kColumns> sums;
+    if constexpr (kWidens) {
+      add_widened<kColumns>(totals, item.tile.count);
+    } else {
+      add_by_wgmma(totals);
+    }
+    totals.scale_rows({total_scales[0], total_scales[1]});
+  }
+
+ private:
+  __device__ int weight_start() const { return warp_ / 4 * params_.schedule.half * kBlock; }
+  __device__ int token_start() const {
+    return params_.layout.tokens.codes - params_.layout.weights.codes;
+  }
+
+  /// Widening tokens takes time, so this halves kUsed while that holds all `count` of them.
+  template <int kUsed>
+  __device__ void add_widened(Fragment<kColumns>& totals, int count) {
+    if constexpr (kUsed > 8) {
+      if (count <= kUsed / 2) return add_widened<kUsed / 2>(totals, count);
+    }
+    const WidenedBlock block(weight_start() + warp_ % 4 * kWarpRows * kBlock, token_start());
+    add_blocks<kUsed>(
+        totals, [&](Fragment<kUsed>& sums) { sums = block.multiply<kUsed>(ring_.codes()); },
+        [](Fragment<kUsed>& /*sums*/) {});
+  }
+
+  __device__ void add_by_wgmma(Fragment<kColumns>& totals) {
+    const auto start = [&](Fragment<kColumns>& sums) {
+      const auto stage = SharedOperand::swizzled(ring_.codes());
+      start_block<Fp8Code>(sums, {stage.advanced(weight_start()), stage.advanced(token_start())},
+                           true);
+    };
+    add_blocks<kColumns>(totals, start, [](Fragment<kColumns>& sums) { finish_block(sums); });
+  }
+
+  /// `start(sums)` and then `finish(sums)` give the products of the ring's stage.
+  template <int kUsed, class Start, class Finish>
+  __device__ void add_blocks(Fragment<kColumns>& totals, Start start, Finish finish) {
+    Fragment<kUsed> sums;
 #pragma unroll 1
-    for (int blocks = weights.blocks(); blocks > 0; --blocks, ring_.advance()) {
+    for (int blocks = params_.gemm.weights.blocks(); blocks > 0; --blocks, ring_.advance()) {
       ring_.wait_full();
       ring_.wait_full(kStageBarrierBytes);
-      const auto stage = SharedOperand::swizzled(ring_.codes());
-      start_block<Fp8Code>(sums, {stage.advanced(weight_start), stage.advanced(token_start)}, true);
+      start(sums);
       const float row_scale = shared_at<float>(weight_scales(ring_))[warp_];
-      float2 column_scales[Fragment<kColumns>::kOctets];
+      float2 column_scales[sums.kOctets];
 #pragma unroll
-      for (int octet = 0; octet < Fragment<kColumns>::kOctets; ++octet) {
+      for (int octet = 0; octet < sums.kOctets; ++octet) {
         column_scales[octet] =
             *shared_at<float2>(token_scales(ring_) + 4 * fragment_column(octet, 0));
       }
-      finish_block(sums);
-      __syncwarp();  // Every lane has read its scales.
+      finish(sums);
+      __syncwarp();  // Every lane has read its part of the stage.
       if (lane_index() < 2)
         Barrier::arrive(
             shared_at<uint64_t>(ring_.empty_address() + lane_index() * kStageBarrierBytes));
@@ -85,11 +122,8 @@ class Fp8ExpertOperands {
         return odd ? column_scales[octet].y : column_scales[octet].x;
       });
     }
-#pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) totals.values[i] *= total_scales[i / 2 % 2];
   }
 
- private:
   __device__ static SharedAddress token_scales(const Ring& weights) {
     return weights.scales() + kStageBarrierBytes;
   }

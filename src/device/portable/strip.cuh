@@ -7,8 +7,6 @@
 //   finish(totals)
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
 #include "device/async_copy.cuh"
 #include "device/gemm/fragment.cuh"
 #include "device/warp_mma.cuh"
@@ -40,11 +38,6 @@ struct StripStage {
   SharedAddress token_scales;
   SharedAddress weight_scale;
 };
-
-__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], SharedAddress row) {
-  cute::SM75_U32x4_LDSM_N::copy(*shared_at<cute::uint128_t>(row), words[0], words[1], words[2],
-                                words[3]);
-}
 
 /// Multiplies by the `index`-th 64 bytes of an octet of tokens, which are two steps.
 template <class Code, class Sum>
