@@ -75,6 +75,9 @@ struct PackedCodes {
   }
 };
 
+/// Where AWQ keeps each of a word's 8 channels.
+constexpr int awq_slot(int channel) { return channel / 2 + channel % 2 * 4; }
+
 /// A checked CodeMatrix.
 struct StoredCodes {
   Rows rows;
@@ -87,7 +90,7 @@ struct StoredCodes {
     const int shift = bits == 4 ? 3 : 2;
     const bool by_columns = packing == Packing::kAlongColumns;
     int slot = (by_columns ? column : channel) & ((1 << shift) - 1);
-    if (packing == Packing::kAwq) slot = slot / 2 + slot % 2 * 4;
+    if (packing == Packing::kAwq) slot = awq_slot(slot);
     const uint32_t word = rows.matrix<uint32_t>()(by_columns ? channel : channel >> shift,
                                                   by_columns ? column >> shift : column);
     return (word >> slot * bits) + offset;
@@ -133,7 +136,11 @@ struct PackWord : WeightPair {
       bits |= packed.flipped(code & packed.mask()) << slot * layout.bits();
     }
     memcpy(packed.bytes + word.offset, &bits, sizeof(bits));
+    pack_group(word);
+  }
 
+  QUANTERN_HOST_DEVICE void pack_group(PackedWord word) const {
+    const PackedLayout& layout = packed.layout;
     with_group(word, [&](int channel, int column) {
       for (int byte = 0; byte < size_in_bytes(scales.dtype); ++byte) {
         packed.bytes[layout.scale_at(channel, column) + byte] =
