@@ -84,10 +84,11 @@ struct OperandFormat {
     return kind == WeightKind::kAwq ? 32 : kind == WeightKind::kPacked ? 16 : 8;
   }
   [[nodiscard]] constexpr int max_decode_columns() const {
-    return kind == WeightKind::kPacked ? 128 : kind == WeightKind::kAwq ? 64 : 32;
+    return kind == WeightKind::kPacked ? 192 : kind == WeightKind::kAwq ? 64 : 32;
   }
   /// Capped so that the next kernel's CTA finds room on the SM.
   [[nodiscard]] constexpr int decode_registers(int columns) const {
+    if (columns > 128) return 168;
     if (columns >= 64) return columns == 64 ? 96 : 128;
     if (columns == 48) return kind == WeightKind::kAwq || has_bytes() ? 104 : 96;
     return (columns == 32 ? 80 : 72) + (kind == WeightKind::kAwq ? 8 : 0);
