@@ -26,7 +26,7 @@ class Planner {
   /// Tiles narrow until each SM has one, and the warps that this frees share K.
   [[nodiscard]] PortableTiling whole(bool may_share_k) const {
     int strips = widest();
-    while (strips > 1 && ctas(with_strips(strips)) < kFullWave * device_.sm_count) strips /= 2;
+    while (strips > 1 && !fills_sms(with_strips(strips))) strips /= 2;
     while (may_share_k && strips > 1 && evens_out(with_strips(strips))) strips /= 2;
     PortableTiling tiling = with_strips(strips);
     if (may_share_k) {
@@ -46,6 +46,10 @@ class Planner {
     tiling.split_blocks = std::max(ceil_div(blocks_, wanted(tiling)), 2);
     tiling.splits = ceil_div(blocks_, tiling.split_blocks);
     return with_stages(tiling);
+  }
+
+  [[nodiscard]] bool fills_sms(const PortableTiling& tiling) const {
+    return ctas(tiling) >= kFullWave * device_.sm_count;
   }
 
   [[nodiscard]] double microseconds(const PortableTiling& tiling) const {
@@ -127,6 +131,8 @@ PortableTiling plan_portable(const PortableGemm& gemm, TokenTiles tiles, bool ba
   const Planner planner(gemm, tiles, device);
   const PortableTiling whole = planner.whole(!batch_invariant);
   if (batch_invariant || gemm.of_experts()) return whole;
+  // Wide tiles spare loads of tokens. With a lone one, a split can only add busy SMs.
+  if (gemm.has_lone_tokens() && planner.fills_sms(whole)) return whole;
   const PortableTiling split = planner.split();
   return split.splits > 1 && planner.microseconds(split) < planner.microseconds(whole) ? split
                                                                                        : whole;
