@@ -84,7 +84,7 @@ struct OperandFormat {
     return kind == WeightKind::kAwq ? 32 : kind == WeightKind::kPacked ? 16 : 8;
   }
   [[nodiscard]] constexpr int max_decode_columns() const {
-    return kind == WeightKind::kPacked ? 192 : kind == WeightKind::kAwq ? 64 : 32;
+    return kind == WeightKind::kPacked ? 160 : kind == WeightKind::kAwq ? 64 : 32;
   }
   /// Capped so that the next kernel's CTA finds room on the SM.
   [[nodiscard]] constexpr int decode_registers(int columns) const {

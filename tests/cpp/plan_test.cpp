@@ -216,7 +216,7 @@ TEST(Plan, SelectsEveryCompiledVariant) {
       prefill.emplace(shape.format.kind, std::get<PrefillTiling>(plan).variant);
     }
   }
-  EXPECT_EQ(decode.size(), 7 * 3 + 7 + 5);
+  EXPECT_EQ(decode.size(), 7 * 3 + 8 + 5);
   EXPECT_EQ(prefill.size(), 4 * kPrefillTiles.size());
   EXPECT_EQ(packed_prefill.size(), kPackedPrefillTiles.size());
 }

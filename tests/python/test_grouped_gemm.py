@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import quantern
+from cards import only_hopper
 from reference import FP8, assert_gemm
 from scaled_cases import codes, scales
 from tensors import Guarded, assert_same_bits, refuses, strided_copies, weights
@@ -49,6 +50,17 @@ def test_rows_in_any_order(rows, experts, device):
     operands = *tokens_of([rows], 272, device), *expert_weights(experts, 136, 272, device)
     out = Guarded((rows, 136), torch.bfloat16, device).tensor
     assert_rows(quantern.grouped_gemm(*operands, ids, out=out), *operands, ids)
+
+
+@only_hopper
+@pytest.mark.parametrize("rows", [1, 12, 20])
+def test_few_rows_keep_products_far_below_the_largest(rows, device):
+    a = torch.tensor([64.0, 64.0] + [0.125] * 126, device=device).repeat(rows, 1)
+    weight = torch.tensor([64.0, -64.0] + [0.125] * 126, device=device).repeat(1, 8, 1)
+    ones = torch.ones(rows, 1, device=device)
+    ids = torch.zeros(rows, dtype=torch.int32, device=device)
+    out = quantern.grouped_gemm(a.to(FP8), ones, weight.to(FP8), ones[None, :1], ids)
+    assert (out == 126 / 64).all()
 
 
 @pytest.mark.parametrize("expected_m", [0, 4])

@@ -92,11 +92,13 @@ def test_values_outside_the_range_of_fp16(device, size, fp8, kernel_heads):
     replace(batch, q=batch.q / size, **sized).check()
 
 
-def test_scores_that_rise_or_fall_steeply(device, dtype, kernel_heads):
+@pytest.mark.parametrize("steepest", [3, 50])
+def test_scores_that_rise_or_fall(device, dtype, kernel_heads, steepest):
+    """Under a gentle rise the wide kernel keeps its base for some tiles, and the weights grow."""
     batch = make_batch([640], device, kernel_heads, dtype=dtype)
     ramp = torch.linspace(-40, 40, 640, device=device)
     batch.cache[batch.table[0].long(), :, 575] = ramp.view(10, 64).to(dtype)
-    batch.q[..., 575] = torch.linspace(-50, 50, kernel_heads, device=device)
+    batch.q[..., 575] = torch.linspace(-steepest, steepest, kernel_heads, device=device)
     batch.check()
 
 

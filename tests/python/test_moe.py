@@ -147,6 +147,15 @@ def test_many_experts(tokens, experts, device):
     case.check(case.layer(*inputs), *inputs)
 
 
+@pytest.mark.parametrize("kind", ["block", "awq"])
+def test_several_popular_experts_among_many(kind, device):
+    case = random_case(kind, 600, device, 32, 16)
+    x, ids, weights = random_input(100, 10, 600, device, 32)
+    # Some of these fall to one warp of the sort, and some to its second lap.
+    ids[:, ::2] = torch.tensor([0, 12, 14, 500, 599], device=device)
+    case.check(case.layer(x, ids, weights), x, ids, weights)
+
+
 @every_batch
 @pytest.mark.parametrize("kind", ["block", "channel"])
 def test_shards_that_cut_blocks(kind, tokens, top_k, experts, device):

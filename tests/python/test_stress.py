@@ -7,7 +7,7 @@ import torch
 
 import quantern
 from schemas import Recorder, assert_passes_opcheck
-from stress_cases import CASES, Draw, mla
+from stress_cases import CASES, Draw, experts, mla
 from tensors import activations, weights
 
 SHARDS = 8
@@ -35,6 +35,11 @@ def test_random_calls(request, device, case, shard):
 
 def test_mla_keeps_softmax_weights_that_are_subnormal_in_fp16(device):
     run_case(mla, 278, device)
+
+
+@pytest.mark.parametrize("seed", [906, 1476])
+def test_narrow_experts_whose_hidden_codes_flip_with_inexact_sums(device, seed):
+    run_case(experts, seed, device)
 
 
 def _chain(draw):

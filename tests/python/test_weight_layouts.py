@@ -232,3 +232,13 @@ def test_both_backends_pack_the_same_bytes(code):
     layout, tensors = Gptq(weight.bits, 64), gptq_tensors(weight)
     on_gpu = layout.pack({name: tensor.cuda() for name, tensor in tensors.items()})
     assert_same_bits(on_gpu.data, layout.pack(tensors).data)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("group_size", [32, 128, -1])
+@pytest.mark.parametrize(("channels", "width"), [(16, 128), (552, 1000)])
+def test_both_backends_pack_awq_alike(channels, width, group_size):
+    """The GPU has its own way with the records that have no padding."""
+    tensors = awq_tensors(random_weight(channels, width, "cpu", "int4", group_size))
+    on_gpu = Awq(group_size).pack({name: tensor.cuda() for name, tensor in tensors.items()})
+    assert_same_bits(on_gpu.data, Awq(group_size).pack(tensors).data)

@@ -80,7 +80,8 @@ def test_every_format_in_every_kernel(device, dtype, code, group_size):
         sizes += [(tokens, 4096) for tokens in (256, 384, 512, 570, 700, 768, 2048)]
     shapes = [(*size, 1024) for size in sizes]
     if device == "cuda":
-        shapes += [(83, 4096, 8192), (250, 2048, 8192)]  # The widest wgmma is for a split K.
+        # The widest wgmma is for a split K.
+        shapes += [(83, 4096, 8192), (250, 2048, 8192), (150, 4096, 8192)]
     for scale_dtype in (dtype, torch.float32):
         for tokens, channels, width in shapes:
             weight = random_weight(
