@@ -62,50 +62,23 @@ class Fp8ExpertOperands {
                 .of_total();
       }
     }
-    if constexpr (kWidens) {
-      add_widened<kColumns>(totals, item.tile.count);
-    } else {
-      add_by_wgmma(totals);
-    }
+    add_blocks<kColumns>(totals, item.tile.count);
     totals.scale_rows({total_scales[0], total_scales[1]});
   }
 
  private:
-  __device__ int weight_start() const { return warp_ / 4 * params_.schedule.half * kBlock; }
-  __device__ int token_start() const {
-    return params_.layout.tokens.codes - params_.layout.weights.codes;
-  }
-
-  /// Widening tokens takes time, so this halves kUsed while that holds all `count` of them.
+  /// Widening tokens takes time, so kUsed then halves while that holds all `count` of them.
   template <int kUsed>
-  __device__ void add_widened(Fragment<kColumns>& totals, int count) {
-    if constexpr (kUsed > 8) {
-      if (count <= kUsed / 2) return add_widened<kUsed / 2>(totals, count);
+  __device__ void add_blocks(Fragment<kColumns>& totals, int count) {
+    if constexpr (kWidens && kUsed > 8) {
+      if (count <= kUsed / 2) return add_blocks<kUsed / 2>(totals, count);
     }
-    const WidenedBlock block(weight_start() + warp_ % 4 * kWarpRows * kBlock, token_start());
-    add_blocks<kUsed>(
-        totals, [&](Fragment<kUsed>& sums) { sums = block.multiply<kUsed>(ring_.codes()); },
-        [](Fragment<kUsed>& /*sums*/) {});
-  }
-
-  __device__ void add_by_wgmma(Fragment<kColumns>& totals) {
-    const auto start = [&](Fragment<kColumns>& sums) {
-      const auto stage = SharedOperand::swizzled(ring_.codes());
-      start_block<Fp8Code>(sums, {stage.advanced(weight_start()), stage.advanced(token_start())},
-                           true);
-    };
-    add_blocks<kColumns>(totals, start, [](Fragment<kColumns>& sums) { finish_block(sums); });
-  }
-
-  /// `start(sums)` and then `finish(sums)` give the products of the ring's stage.
-  template <int kUsed, class Start, class Finish>
-  __device__ void add_blocks(Fragment<kColumns>& totals, Start start, Finish finish) {
     Fragment<kUsed> sums;
 #pragma unroll 1
     for (int blocks = params_.gemm.weights.blocks(); blocks > 0; --blocks, ring_.advance()) {
       ring_.wait_full();
       ring_.wait_full(kStageBarrierBytes);
-      start(sums);
+      start_products(sums);
       const float row_scale = shared_at<float>(weight_scales(ring_))[warp_];
       float2 column_scales[sums.kOctets];
 #pragma unroll
@@ -113,7 +86,7 @@ class Fp8ExpertOperands {
         column_scales[octet] =
             *shared_at<float2>(token_scales(ring_) + 4 * fragment_column(octet, 0));
       }
-      finish(sums);
+      if constexpr (!kWidens) finish_block(sums);
       __syncwarp();  // Every lane has read its part of the stage.
       if (lane_index() < 2)
         Barrier::arrive(
@@ -121,6 +94,20 @@ class Fp8ExpertOperands {
       promote(totals, 0, sums, {row_scale, row_scale}, [&](int octet, int odd) {
         return odd ? column_scales[octet].y : column_scales[octet].x;
       });
+    }
+  }
+
+  /// Of the ring's stage. Those of wgmma are still in flight afterwards.
+  template <int kUsed>
+  __device__ void start_products(Fragment<kUsed>& sums) const {
+    const int weight_start = warp_ / 4 * params_.schedule.half * kBlock;
+    const int token_start = params_.layout.tokens.codes - params_.layout.weights.codes;
+    if constexpr (kWidens) {
+      const WidenedBlock block(weight_start + warp_ % 4 * kWarpRows * kBlock, token_start);
+      sums = block.multiply<kUsed>(ring_.codes());
+    } else {
+      const auto stage = SharedOperand::swizzled(ring_.codes());
+      start_block<Fp8Code>(sums, {stage.advanced(weight_start), stage.advanced(token_start)}, true);
     }
   }
 

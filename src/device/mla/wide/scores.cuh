@@ -2,11 +2,11 @@
 // that it holds in registers make room for a third stage.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
 #include "device/gemm/mma.cuh"
 #include "device/mla/wide/queries.cuh"
+#include "device/warp_mma.cuh"
 
 namespace quantern {
 
@@ -50,11 +50,8 @@ class ScoreWarp {
         swizzled(matrix_row() * kBlock + lane_index() / kWarpRows * kChunk, kBlock);
 #pragma unroll
     for (int step = 0; step < kRegisterParts * kMmaSteps; ++step) {
-      uint32_t (&pairs)[4] = queries_.steps[step];
-      cute::SM75_U32x4_LDSM_N::copy(
-          *shared_at<cute::uint128_t>((source ^ step % kMmaSteps * 2 * kChunk) +
-                                      step / kMmaSteps * kQueryPartBytes),
-          pairs[0], pairs[1], pairs[2], pairs[3]);
+      load_matrices(queries_.steps[step],
+                    (source ^ step % kMmaSteps * 2 * kChunk) + step / kMmaSteps * kQueryPartBytes);
     }
     arrive_as_warp(&ring_.control().scored);
     arrive_if(leads(), ring_.granted_address());
@@ -134,7 +131,7 @@ class ScoreWarp {
   }
 
   /// Likewise, under the bases that the rows have, which spares the value warps their rescaling
-  /// too. Returns false if those are too low, which is rare.
+  /// too. Returns false if those are too low.
   __device__ bool weigh_as_before(const Scores& scores, Softmax (&softmax)[2]) const {
     float sums[2] = {};
     share_factors({1, 1});
