@@ -38,7 +38,7 @@ struct PlanRequest {
 using GemmPlan = std::variant<DecodeTiling, PrefillTiling, PackedPrefillTiling>;
 
 /// With more, packing the weight for each call is faster than reading it as AWQ stores it.
-inline constexpr int kMaxAwqTokens = 192;
+inline constexpr int kMaxAwqTokens = 512;
 /// With more, the decode kernel's grid would be too large.
 inline constexpr int kMaxAwqChannels = 1 << 19;
 

@@ -274,6 +274,7 @@ Status execute(Job& job, uint8_t* workspace, const Launch& launch) {
     QUANTERN_TRY(quantize_tokens(job, workspace, job.quantized_hidden, down, kernels.next(true)));
   }
 
+  job.plan.widens = false;  // These sums are not quantized, so their last bits flip no code.
   QUANTERN_TRY(job.multiply(down, kernels.next(true)));
   return combine(job, kernels.last(true));
 }
