@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <iterator>
 
 #include "numerics/common.h"
 #include "quantern/row_op.h"
@@ -20,13 +21,30 @@ QUANTERN_HOST_DEVICE float sigmoid(float value) {
 #endif
 }
 
+/// The standard normal distribution function, within 2^-23, in half the instructions of erff.
+QUANTERN_HOST_DEVICE float normal_share(float value) {
+  // The minimax fit of the tail's log2, weighted by the tail. It falls without end.
+  constexpr float kTerms[] = {-1.81435121e-6F, 2.86704708e-5F, -1.42260746e-4F,
+                              -2.268518e-4F,   7.16059003e-3F, -5.25499582e-2F,
+                              -0.45919472F,    -1.15110624F,   -1};
+  float log2_tail = kTerms[0];
+  QUANTERN_UNROLL
+  for (size_t i = 1; i < std::size(kTerms); ++i)
+    log2_tail = fmaf(log2_tail, fabsf(value), kTerms[i]);
+#ifdef __CUDA_ARCH__
+  const float tail = approximate_exp2(log2_tail);
+#else
+  const float tail = std::exp2(log2_tail);
+#endif
+  return value > 0 ? 1 - tail : tail;
+}
+
 template <Activation kActivation>
 QUANTERN_HOST_DEVICE float activate(float gate) {
   if constexpr (kActivation == Activation::kSilu) {
     return gate * sigmoid(gate);
   } else if constexpr (kActivation == Activation::kGelu) {
-    constexpr float kSqrtHalf = 0.7071067812F;
-    return gate * fmaf(erff(gate * kSqrtHalf), 0.5F, 0.5F);
+    return gate * normal_share(gate);
   } else {
     // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel below zero.
     constexpr float kLinear = 1.5957691216F;

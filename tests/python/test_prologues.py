@@ -90,6 +90,14 @@ def test_gates_at_every_finite_value(device, dtype, name):
     assert_within(GATES[name](x), *reference.gated(x, name))
 
 
+def test_gelu_across_fp32(device):
+    # Every 1021st pattern of bits: a prime, so that the low ones vary.
+    gates = torch.arange(-(2**31), 2**31, 1021, device=device).int().view(torch.float32)
+    gates = gates[gates.isfinite()]
+    x = torch.cat([gates, torch.ones_like(gates)])
+    assert_within(quantern.gelu_mul(x), *reference.gated(x, "gelu"))
+
+
 @pytest.mark.parametrize("name", [None, "group", "token", "group 64 int8 zero points"])
 @pytest.mark.parametrize(("room", "width"), [(7, 128), (5, 1001), (700, 1408)])
 def test_masked_rows_are_neither_read_nor_written(device, dtype, name, room, width):
