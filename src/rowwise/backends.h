@@ -18,6 +18,8 @@ template <DType kInput>
 Status launch_row_kernel(const RowProblem& problem, const RowPlan& plan, Device device,
                          const Launch& launch);
 Status launch_find_scales(const RowProblem& problem, Device device, const Launch& launch);
+/// Finds the scale and writes the codes. Requires `is_small_tensor`.
+Status launch_small_tensor(const RowProblem& problem, Device device, const Launch& launch);
 Status launch_dequantize(const DequantizeProblem& problem, Device device, const Launch& launch);
 
 }  // namespace quantern

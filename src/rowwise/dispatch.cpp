@@ -45,6 +45,10 @@ Status dispatch(const RowProblem& problem, Device device, const Launch& launch) 
   if (problem.scaling != Scaling::kTensor && problem.scaling != Scaling::kBlock) {
     return run_rows(problem, device, launch);
   }
+  if constexpr (kBuiltWithCuda) {
+    if (device.is_cuda() && is_small_tensor(problem))
+      return launch_small_tensor(problem, device, launch);
+  }
   const int steps = has_values ? 2 : 1;
   QUANTERN_TRY(find_scales(problem, device, {launch.stream, launch.overlap.step(0, steps)}));
   if (!has_values) return {};

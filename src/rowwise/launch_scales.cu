@@ -26,6 +26,30 @@ struct ScalesParams {
   RowProblem problem;
 };
 
+/// The peak of a thread's vectors. A tensor's leaves out what is not finite.
+template <class T>
+__device__ uint32_t batch_peak(const Vector<T> (&vectors)[kLoadsInFlight], Scaling scaling) {
+  uint32_t peak = peak_of<kLoadsInFlight>(vectors);
+  if (scaling != Scaling::kTensor || peak < kFloatExponentMask) return peak;
+  peak = 0;
+#pragma unroll
+  for (const Vector<T>& vector : vectors) {
+#pragma unroll
+    for (const float value : widen(vector).at) peak = max(peak, finite_magnitude_bits(value));
+  }
+  return peak;
+}
+
+/// All kThreads call this once.
+__device__ uint32_t max_over_cta(uint32_t value) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  __shared__ uint32_t of_warps[kWarps];
+  value = __reduce_max_sync(~0U, value);
+  if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return __reduce_max_sync(~0U, of_warps[threadIdx.x % kWarps]);
+}
+
 __global__ void clear_scale(const __grid_constant__ ScalesParams params) {
   await_weights(params.overlap);
   release_successor(params.overlap);
@@ -43,9 +67,6 @@ __global__ void __launch_bounds__(kThreads)
   const int first_row = piece_row * params.piece_rows;
   const int rows = min(params.piece_rows, problem.rows - first_row);
   const int row_vectors = params.piece_columns / kVector;
-  __shared__ uint32_t piece_peak;
-  if (threadIdx.x == 0) piece_peak = 0;
-  __syncthreads();
   await_weights(params.overlap);
   release_successor(params.overlap);
   await_inputs();
@@ -62,24 +83,12 @@ __global__ void __launch_bounds__(kThreads)
       vectors[i] = RowAccess<T, RowLayout::kAny>(problem.tensors.input, first_row + row, column)
                        .load(0, row < rows ? problem.width - column : 0);
     }
-    uint32_t batch_peak = peak_of<kLoadsInFlight>(vectors);
-    if (problem.scaling == Scaling::kTensor && batch_peak >= kFloatExponentMask) {
-      batch_peak = 0;
-#pragma unroll
-      for (const Vector<T>& vector : vectors) {
-#pragma unroll
-        for (const float value : widen(vector).at)
-          batch_peak = max(batch_peak, finite_magnitude_bits(value));
-      }
-    }
-    peak = max(peak, batch_peak);
+    peak = max(peak, batch_peak(vectors, problem.scaling));
   }
-  peak = __reduce_max_sync(~0U, peak);
-  if (lane_index() == 0) atomicMax(&piece_peak, peak);
-  __syncthreads();
+  peak = max_over_cta(peak);
   if (threadIdx.x > 0) return;
 
-  const Coding coding = coding_of({piece_peak}, grid.format, problem.power_of_two);
+  const Coding coding = coding_of({peak}, grid.format, problem.power_of_two);
   if (params.combines) {
     // A scale rises with its peak, and positive floats order like their bits.
     atomicMax(&grid.scales.at<uint32_t>(0, 0), __float_as_uint(coding.by_scale.divisor()));
@@ -88,7 +97,65 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+struct SmallTensorParams {
+  Overlap overlap;
+  int vectors;
+  CodeFormat format;
+  bool power_of_two;
+  void* input;
+  uint8_t* codes;
+  float* scale;
+};
+
+/// Every CTA finds the whole tensor's scale for itself, and each thread then encodes a vector.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    quantize_small_tensor(const __grid_constant__ SmallTensorParams params) {
+  const RowAccess<T, RowLayout::kAligned> input(static_cast<BitsOf<T>*>(params.input), 1, 0);
+  const auto load = [&](int index) { return input.load(index * kVector, params.vectors - index); };
+  const int own = blockIdx.x * kThreads + threadIdx.x;
+  await_weights(params.overlap);
+  release_successor(params.overlap);
+  await_inputs();
+
+  const Vector<T> values = load(own);
+  uint32_t peak = 0;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < params.vectors; first += kLoadsInFlight * kThreads) {
+    Vector<T> vectors[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) vectors[i] = load(first + i * kThreads);
+    peak = max(peak, batch_peak(vectors, Scaling::kTensor));
+  }
+  const Coding coding = coding_of({max_over_cta(peak)}, params.format, params.power_of_two);
+  if (own >= params.vectors) return;
+
+  const float scale = coding.by_scale.divisor();
+  if (own == 0) *params.scale = scale;
+  const bool fp8 = params.format == CodeFormat::kFp8;
+  // Infinite values lie outside the extent, as under a static scale.
+  const Codes codes = !can_encode(scale, 0)
+                          ? encode_slowly(values, fp8, [&](int) { return std::pair(scale, 0); })
+                      : fp8 ? encode<CodeFormat::kFp8>(values, coding, true)
+                            : encode<CodeFormat::kInt8>(values, coding, true);
+  RowAccess<uint8_t, RowLayout::kAligned>(params.codes, 1, 0).store(own * kVector, kVector, codes);
+}
+
 }  // namespace
+
+Status launch_small_tensor(const RowProblem& problem, Device device, const Launch& launch) {
+  const SmallTensorParams params{.overlap = launch.overlap,
+                                 .vectors = problem.rows * problem.width / kVector,
+                                 .format = problem.grid.format,
+                                 .power_of_two = problem.power_of_two,
+                                 .input = problem.tensors.input.data,
+                                 .codes = static_cast<uint8_t*>(problem.tensors.codes.data),
+                                 .scale = static_cast<float*>(problem.grid.scales.data)};
+  const LaunchShape shape{unsigned(ceil_div(params.vectors, kThreads)), kThreads};
+  return with_element(problem.tensors.input.dtype, [&]<class T>() {
+    return launch_kernel<quantize_small_tensor<T>>(params, shape, device, launch.stream);
+  });
+}
 
 Status launch_find_scales(const RowProblem& problem, Device device, const Launch& launch) {
   const ScaleGrid& grid = problem.grid;

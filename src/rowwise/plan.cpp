@@ -198,4 +198,17 @@ RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device) {
   return plan;
 }
 
+bool is_small_tensor(const RowProblem& problem) {
+  // An SM reads so many in less time than two more kernels take to start.
+  constexpr int64_t kMostBytes = 128 << 10;
+  const auto is_one_run = [](const Rows& rows) {
+    return rows.evenly_spaced() && (rows.count == 1 || rows.strides[0] == rows.width);
+  };
+  const RowTensors<Rows>& tensors = problem.tensors;
+  const int64_t bytes = int64_t{problem.rows} * problem.width * size_in_bytes(tensors.input.dtype);
+  return problem.scaling == Scaling::kTensor && bytes > 0 && bytes <= kMostBytes &&
+         layout_of(problem) == RowLayout::kAligned && is_one_run(tensors.input) &&
+         is_one_run(tensors.codes) && !tensors.out.present();
+}
+
 }  // namespace quantern

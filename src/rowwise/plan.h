@@ -149,4 +149,7 @@ struct RowPlan {
 
 RowPlan plan_rows(const RowProblem& problem, const DeviceFacts& device);
 
+/// Whether it has one scale, for values and codes that are each one short run of aligned vectors.
+bool is_small_tensor(const RowProblem& problem);
+
 }  // namespace quantern

@@ -105,7 +105,9 @@ def test_static_scales_broadcast(device, shape):
 
 
 @CODE_DTYPES
-@pytest.mark.parametrize("shape", [(0, 128), (3, 0), (1, 1), (7, 333), (70, 1000), (2, 70_001)])
+@pytest.mark.parametrize(
+    "shape", [(0, 128), (3, 0), (1, 1), (7, 333), (5, 1000), (16, 4096), (70, 1000), (2, 70_001)]
+)
 def test_tensor_scale_skips_non_finite_values(device, any_dtype, codes_dtype, shape):
     x = activations(*shape, device=device, dtype=any_dtype)
     x.view(-1)[5:6], x.view(-1)[99:100], x.view(-1)[-1:] = torch.nan, -torch.inf, 77
@@ -118,6 +120,14 @@ def test_tensor_scale_skips_non_finite_values(device, any_dtype, codes_dtype, sh
         assert_same_bits(quantern.quantize_rows(x.T.contiguous().T, quantizer), expected)
         for part in out:
             part.assert_guards_intact()
+
+
+@CODE_DTYPES
+def test_tensor_scale_at_the_end_of_the_range(device, any_dtype, codes_dtype):
+    x = activations(3, 512, device=device, dtype=any_dtype)
+    x[1, 7], x[2, 9] = torch.finfo(any_dtype).max, torch.inf
+    result = quantern.quantize_rows(x, PerTensor(codes_dtype))
+    assert_same_bits(result, reference.quantize_tensor(x, codes_dtype, False))
 
 
 def test_zero_tensor_gets_a_positive_scale(device):
