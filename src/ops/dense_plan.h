@@ -33,7 +33,7 @@ struct DensePlan {
     if constexpr (kBuiltForHopper) {
       if (!portable) return launch_plan(problem, hopper, device, launch);
     }
-    if constexpr (requires { as_portable(problem); }) {
+    if constexpr (kBuiltWithCuda && requires { as_portable(problem); }) {
       PortableGemm gemm = as_portable(problem);
       gemm.partials = workspace;
       return launch_portable(gemm, *portable, device, launch);
