@@ -4,11 +4,11 @@
 namespace quantern {
 namespace {
 
-template <class T, bool kWidens>
+template <class T>
 auto launcher_of(int columns) {
-  return columns == 8    ? launch_swapped<Fp8ExpertOperands<T, 8, kWidens>>
-         : columns == 16 ? launch_swapped<Fp8ExpertOperands<T, 16, kWidens>>
-                         : launch_swapped<Fp8ExpertOperands<T, 32, kWidens>>;
+  return columns == 8    ? launch_swapped<Fp8ExpertOperands<T, 8>>
+         : columns == 16 ? launch_swapped<Fp8ExpertOperands<T, 16>>
+                         : launch_swapped<Fp8ExpertOperands<T, 32>>;
 }
 
 }  // namespace
@@ -18,10 +18,7 @@ Status launch_fp8_experts(const ExpertGemm& gemm, const SwappedTiling& tiling, D
   SwappedParams<Fp8Source> params(gemm, tiling, launch.overlap, {});
   QUANTERN_TRY(params.source.encode(gemm.weights, tiling.half));
   return with_16bit_element(gemm.dtype, [&]<class T>() {
-    const int columns = tiling.plan.tile_tokens;
-    const auto launcher =
-        tiling.plan.widens ? launcher_of<T, true>(columns) : launcher_of<T, false>(columns);
-    return launcher(params, device, launch.stream);
+    return launcher_of<T>(tiling.plan.tile_tokens)(params, device, launch.stream);
   });
 }
 

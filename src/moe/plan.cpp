@@ -76,7 +76,6 @@ ExpertPlan plan_experts(const ExpertRequest& request) {
     plan.swapped = request.load <= kMaxSwappedLoad;
     plan.tile_tokens = plan.swapped ? 32 : kPrefillTiles[kExpertPrefillVariant].tokens;
   }
-  plan.widens = plan.swapped && !request.packed && !request.batch_invariant;
   plan.finds_tiles = plan.swapped && request.pairs <= kMaxLocalPairs;
   return plan;
 }
@@ -116,12 +115,13 @@ SwappedLayout::SwappedLayout(const SwappedTiling& tiling, const ExpertGemm& gemm
   bytes = arena.size();
 }
 
-SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm, double load,
-                           const DeviceFacts& device) {
+SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm,
+                           const ExpertRequest& request, const DeviceFacts& device) {
   const ExpertWeights& weights = gemm.weights;
   SwappedTiling tiling{.plan = plan, .half = kMmaRows, .ctas = device.sm_count};
+  tiling.widens = !weights.packed() && !request.batch_invariant && !gemm.ends_layer;
   // Tiles narrow while the experts that are likely to be busy still fit one wave.
-  const double busy = busy_experts(gemm.routing, load);
+  const double busy = busy_experts(gemm.routing, request.load);
   const auto fits_one_wave = [&](const SwappedTiling& candidate) {
     return busy * ceil_div(weights.outputs(), candidate.tile_channels(weights)) <= candidate.ctas;
   };

@@ -27,8 +27,6 @@ struct ExpertPlan {
   bool swapped = true;
   bool quantizes = false;    ///< The GEMMs take 16-bit tokens for FP8 weights.
   bool finds_tiles = false;  ///< They need no kernel to sort the pairs.
-  /// The swapped kernel keeps all bits of its FP8 sums, and so rounds unlike the unswapped one.
-  bool widens = false;
 };
 
 struct ExpertRequest {
@@ -59,14 +57,16 @@ struct SwappedTiling {
   int shared_bytes = 0;
   int ctas = 0;
   bool shares_sm = false;  ///< With a CTA of the kernel before or after.
+  /// FP8 sums keep all their bits, and so round unlike those of the unswapped kernel.
+  bool widens = false;
 
   [[nodiscard]] constexpr int tile_channels(const ExpertWeights& weights) const {
     return weights.gated() ? half : 2 * half;
   }
 };
 
-SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm, double load,
-                           const DeviceFacts& device);
+SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm,
+                           const ExpertRequest& request, const DeviceFacts& device);
 
 struct SwappedLayout {
   /// Of a token in the staging: both halves, and padding that spreads tokens over the banks.

@@ -62,6 +62,8 @@ struct ExpertGemm {
   ExpertWeights weights;
   Divisor by_pairs_per_row{1};  ///< From a pair to its row of `tokens`.
   bool power_of_two = false;
+  /// Its outputs are only weighted and summed, so their last bits can flip no code.
+  bool ends_layer = false;
   DType dtype = DType::kBFloat16;  ///< Of all 16-bit values.
   /// [pairs, weights.outputs()]: 16-bit values, or FP8 codes if there are `out_scales`.
   Matrix<uint8_t> out;

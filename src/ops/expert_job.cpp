@@ -96,7 +96,7 @@ Status ExpertJob::multiply(const ExpertGemm& gemm, const Launch& launch) const {
   if constexpr (kBuiltForHopper) {
     if (device.is_cuda()) {
       if (!plan.swapped) return launch_expert_prefill(gemm, device, launch);
-      const SwappedTiling tiling = plan_swapped(plan, gemm, request.load, device_facts(device));
+      const SwappedTiling tiling = plan_swapped(plan, gemm, request, device_facts(device));
       return (gemm.weights.packed() ? launch_packed_experts : launch_fp8_experts)(gemm, tiling,
                                                                                   device, launch);
     }

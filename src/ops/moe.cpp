@@ -232,6 +232,7 @@ ExpertGemm connect_down(Job& job, uint8_t* workspace) {
   const int width = job.down.channels;
   ExpertGemm down = gate_up;
   down.weights = job.down;
+  down.ends_layer = true;
   down.by_pairs_per_row = Divisor(1);
   down.out = {workspace + job.pair_values, int64_t{2} * width, 1};
   job.combination.pair_values = {reinterpret_cast<const uint16_t*>(down.out.data), width, 1};
@@ -273,8 +274,6 @@ Status execute(Job& job, uint8_t* workspace, const Launch& launch) {
   if (job.quantized_hidden.present() && job.hidden != Scratch::kAbsent) {
     QUANTERN_TRY(quantize_tokens(job, workspace, job.quantized_hidden, down, kernels.next(true)));
   }
-
-  job.plan.widens = false;  // These sums are not quantized, so their last bits flip no code.
   QUANTERN_TRY(job.multiply(down, kernels.next(true)));
   return combine(job, kernels.last(true));
 }

@@ -30,16 +30,17 @@ TEST(ExpertPlan, EverySwappedTilingFitsAndHasStagesForItsLoaders) {
           PackedLayout({WeightCode::kInt4, gemm.weights.channels, gemm.weights.width,
                         32 << trial / 3 % 3, DType::kFloat16, true});
     }
-    const double load = static_cast<double>(gemm.routing.pairs) / gemm.routing.experts;
-    const ExpertPlan plan = plan_experts({.packed = gemm.weights.packed(),
-                                          .pairs = gemm.routing.pairs,
-                                          .tokens = tokens,
-                                          .load = load,
-                                          .may_quantize = trial % 5 > 0,
-                                          .batch_invariant = trial % 7 == 0});
+    const ExpertRequest request{
+        .packed = gemm.weights.packed(),
+        .pairs = gemm.routing.pairs,
+        .tokens = tokens,
+        .load = static_cast<double>(gemm.routing.pairs) / gemm.routing.experts,
+        .may_quantize = trial % 5 > 0,
+        .batch_invariant = trial % 7 == 0};
+    const ExpertPlan plan = plan_experts(request);
     if (!plan.swapped) continue;
 
-    const SwappedTiling tiling = plan_swapped(plan, gemm, load, kH100);
+    const SwappedTiling tiling = plan_swapped(plan, gemm, request, kH100);
     const int ctas_per_sm = (tiling.shares_sm ? 2 : 1) * tiling.ctas / kH100.sm_count;
     ASSERT_LE(SwappedLayout(tiling, gemm).bytes, tiling.shared_bytes);
     ASSERT_LE(ctas_per_sm * tiling.shared_bytes, kH100.shared_bytes_per_cta);

@@ -6,8 +6,7 @@
 
 namespace quantern {
 
-/// kWidens is ExpertPlan::widens.
-template <class T, int kMmaColumns, bool kWidens>
+template <class T, int kMmaColumns>
 class Fp8ExpertOperands {
  public:
   using Source = Fp8Source;
@@ -62,23 +61,28 @@ class Fp8ExpertOperands {
                 .of_total();
       }
     }
-    add_blocks<kColumns>(totals, item.tile.count);
+    // One kernel has both, so that the down GEMM finds its code in the instruction cache.
+    if (params_.tiling.widens) {
+      add_blocks<true>(totals, item.tile.count);
+    } else {
+      add_blocks<false>(totals, item.tile.count);
+    }
     totals.scale_rows({total_scales[0], total_scales[1]});
   }
 
  private:
   /// Widening tokens takes time, so kUsed then halves while that holds all `count` of them.
-  template <int kUsed>
+  template <bool kWidens, int kUsed = kColumns>
   __device__ void add_blocks(Fragment<kColumns>& totals, int count) {
     if constexpr (kWidens && kUsed > 8) {
-      if (count <= kUsed / 2) return add_blocks<kUsed / 2>(totals, count);
+      if (count <= kUsed / 2) return add_blocks<kWidens, kUsed / 2>(totals, count);
     }
     Fragment<kUsed> sums;
 #pragma unroll 1
     for (int blocks = params_.gemm.weights.blocks(); blocks > 0; --blocks, ring_.advance()) {
       ring_.wait_full();
       ring_.wait_full(kStageBarrierBytes);
-      start_products(sums);
+      start_products<kWidens>(sums);
       const float row_scale = shared_at<float>(weight_scales(ring_))[warp_];
       float2 column_scales[sums.kOctets];
 #pragma unroll
@@ -98,7 +102,7 @@ class Fp8ExpertOperands {
   }
 
   /// Of the ring's stage. Those of wgmma are still in flight afterwards.
-  template <int kUsed>
+  template <bool kWidens, int kUsed>
   __device__ void start_products(Fragment<kUsed>& sums) const {
     const int weight_start = warp_ / 4 * params_.schedule.half * kBlock;
     const int token_start = params_.layout.tokens.codes - params_.layout.weights.codes;
