@@ -156,6 +156,14 @@ def test_several_popular_experts_among_many(kind, device):
     case.check(case.layer(x, ids, weights), x, ids, weights)
 
 
+@pytest.mark.parametrize("counts", [(1, 32, 33, 64, 65), (1, 32, 33, 64, 65, 96, 97, 128, 129)])
+def test_packed_tiles_of_every_width(counts, device, dtype):
+    case = random_case("awq", len(counts), device, 384, 272)
+    x, _, weights = random_input(sum(counts), 1, len(counts), device, 384, dtype=dtype)
+    ids = torch.repeat_interleave(torch.tensor(counts, device=device))[:, None]
+    case.check(case.layer(x, ids, weights), x, ids, weights)
+
+
 @every_batch
 @pytest.mark.parametrize("kind", ["block", "channel"])
 def test_shards_that_cut_blocks(kind, tokens, top_k, experts, device):

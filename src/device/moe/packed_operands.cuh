@@ -54,13 +54,26 @@ class PackedExpertOperands {
                                    ? warp / 4 * params.schedule.half + warp % 4 * kWarpRows
                                    : 0) {}
 
-  __device__ void multiply(Fragment<kColumns>& totals, const Item& /*item*/) {
-    StageTokens tokens(params_.layout.tokens.codes - params_.layout.weights.codes, kColumns);
-    multiply_blocks<2>(totals, Dequantize{}, reader_, ring_, tokens, params_.gemm.weights.blocks(),
-                       0);
+  __device__ void multiply(Fragment<kColumns>& totals, const Item& item) {
+    multiply_columns<kColumns>(totals, item.tile.count);
   }
 
  private:
+  static constexpr int kColumnStep = 32;
+
+  /// In the narrowest wgmma that holds all `count` tokens, which changes no bit.
+  template <int kUsed>
+  __device__ void multiply_columns(Fragment<kColumns>& totals, int count) {
+    if constexpr (kUsed > kColumnStep) {
+      if (count <= kUsed - kColumnStep) return multiply_columns<kUsed - kColumnStep>(totals, count);
+    }
+    StageTokens tokens(params_.layout.tokens.codes - params_.layout.weights.codes, kColumns);
+    Fragment<kUsed> used{};
+    multiply_blocks<2>(used, Dequantize{}, reader_, ring_, tokens, params_.gemm.weights.blocks(),
+                       0);
+    memcpy(totals.values, used.values, sizeof(used));
+  }
+
   const Params& params_;
   Ring ring_;
   Source::Reader reader_;
