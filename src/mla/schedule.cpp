@@ -20,7 +20,7 @@ MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, const DeviceFa
   plan.groups = ceil_div(problem.rows, tile.rows);
   plan.by_groups = Divisor(plan.groups);
   plan.workers = std::clamp(sm_count / plan.groups, 1, kMaxWorkers);
-  plan.fixed_cost = tile.is_wide() ? 3 : 1;
+  plan.fixed_cost = tile.is_wide() ? 3 : 2;
   // Leaving more idle would cost more than it saves.
   const int spare = plan.workers / 16;
   const int even = ceil_div(problem.sequences, ceil_div(problem.sequences, plan.workers)) *
@@ -35,6 +35,9 @@ MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, const DeviceFa
   } else if (problem.sequences <= kWarpSize) {
     // Each further sequence may round up by a worker.
     plan.dealt_workers = static_cast<float>(plan.workers - std::min(problem.sequences - 1, spare));
+    // Short sequences get a worker for each tile, and idle CTAs would only take time to launch.
+    plan.workers = std::min(plan.workers, problem.sequences * tile.count(problem.capacity));
+    plan.even_workers = std::min(plan.even_workers, plan.workers);
   }
   return plan;
 }
