@@ -42,10 +42,10 @@ Status launch_plan(const Problem& problem, const GemmPlan& plan, Device device,
       plan);
 }
 
-/// Copies rows to dense ones, padded to 16 bytes, taking their columns in `order` unless that is
-/// null.
-Status launch_gather_rows(const Rows& rows, const int32_t* order, void* dense, Device device,
-                          const Launch& launch);
+/// Copies rows to dense ones of `row_bytes`, a multiple of 16, taking their columns in `order`
+/// unless that is null.
+Status launch_gather_rows(const Rows& rows, const int32_t* order, void* dense, int row_bytes,
+                          Device device, const Launch& launch);
 
 Status launch_word_task(const WordTask& any_task, Device device, CUstream_st* stream);
 

@@ -44,6 +44,19 @@ double wide_block_microseconds(OperandFormat format, int columns) {
   return std::pow(std::pow(dequantize, 4) + std::pow(kMultiplyColumn * columns, 4), 0.25);
 }
 
+/// L2's time to serve every tile its tokens. SMs near each other share such requests, if few tiles
+/// of tokens take turns among them.
+double token_microseconds(const DecodeTiling& tiling, const GemmShape& shape) {
+  constexpr int kMostSharedTiles = 8;
+  constexpr double kSharedMegabyte = 0.068;
+  constexpr double kMegabyte = 0.123;
+  constexpr double kStraddling = 1.36;
+  const bool shared = tiling.splits > 1 || shape.tokens <= kMostSharedTiles * tiling.tokens;
+  const double megabytes = 1e-6 * DecodeSchedule(tiling, shape.tokens, shape.channels).tiles() *
+                           shape.k_blocks * tiling.step_token_bytes() / tiling.blocks_per_step();
+  return megabytes * (shared ? kSharedMegabyte : kMegabyte) * (shape.straddles ? kStraddling : 1);
+}
+
 double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
                           const DeviceFacts& device) {
   constexpr double kLaunchAndStore = 1.57;
@@ -82,7 +95,8 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
 
   const int tokens = std::max(tiling.tokens, 8);
   double total = kLaunchAndStore +
-                 soft_maximum(weight_microseconds(shape, device), steps * step, steps * loads) +
+                 soft_maximum(weight_microseconds(shape, device), steps * step,
+                              std::max(steps * loads, token_microseconds(tiling, shape))) +
                  kStepsAfterLastLoad * step + kStackedBlock * tiling.stacked_blocks +
                  waves * tiling.channels * tokens * kStoreOutput +
                  (waves - 1) * (tiling.fits_twice() ? kHiddenWave : kWave);
@@ -155,6 +169,9 @@ struct PrefillCosts {
   double exchange_kilobyte;
 };
 
+/// What L2 takes in addition, for rows that straddle cache lines.
+constexpr double kStraddlingMegabyte = 0.1;
+
 constexpr PrefillCosts kWithBlockScales{.launch = 1.37,
                                         .cycle = 0.548e-3,
                                         .least_cycles_per_block = 205,
@@ -217,8 +234,12 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
   const double streaming =
       weight_microseconds(shape, device) *
       (1 + (rows > 1 ? costs.shared_weights : 0) + costs.shared_weights_doubling * std::log2(rows));
-  const double l2 = tiles * shape.k_blocks * loaded_rows * kBlock / 1e6 *
-                    (tiling.splits > 1 ? costs.l2_megabyte_when_split : costs.l2_megabyte);
+  const double l2_megabyte = tiling.splits > 1 ? costs.l2_megabyte_when_split : costs.l2_megabyte;
+  // A quantizer pads the rows of its codes.
+  const int straddling_rows = shape.follows_quantizer ? tile.channels : loaded_rows;
+  const double l2 =
+      tiles * shape.k_blocks * kBlock / 1e6 *
+      (loaded_rows * l2_megabyte + (shape.straddles ? straddling_rows * kStraddlingMegabyte : 0));
   // With one row of tiles, the quantizer's time is time for the weights to arrive.
   const double overlapped = shape.tokens <= kMmaRows ? quantizer_microseconds(shape) : 0;
 

@@ -147,13 +147,12 @@ Status launch_staged(GatherParams params, Device device, CUstream_st* stream) {
 
 }  // namespace
 
-Status launch_gather_rows(const Rows& rows, const int32_t* order, void* dense, Device device,
-                          const Launch& launch) {
+Status launch_gather_rows(const Rows& rows, const int32_t* order, void* dense, int row_bytes,
+                          Device device, const Launch& launch) {
   // Scattered loads take a cycle each, so from this many on each SM it pays to stage them.
   constexpr int64_t kStagedElements = 512;
   const DeviceFacts& facts = device_facts(device);
   const int element_bytes = size_in_bytes(rows.dtype);
-  const int row_bytes = round_up(rows.width * element_bytes, 16);
   const GatherParams params{launch.overlap, order, static_cast<uint32_t*>(dense),
                             row_bytes / 4,  1,     rows};
   const bool small = int64_t{rows.count} * rows.width <= kStagedElements * facts.sm_count;

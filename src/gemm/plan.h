@@ -21,6 +21,9 @@ struct GemmShape {
   /// For a direct kind: to plan for a call that quantizes its tokens. One that brings codes does so
   /// too, where it would otherwise sum in another order and round differently.
   bool follows_quantizer = true;
+  /// The width lets dense rows start inside cache lines, and TMA takes longer over those. Strides
+  /// do not count, lest they change the order of a sum.
+  bool straddles = false;
 
   friend bool operator==(const GemmShape&, const GemmShape&) = default;
 };

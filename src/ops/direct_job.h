@@ -5,6 +5,7 @@
 
 #include "ops/dense_plan.h"
 #include "ops/gemm_call.h"
+#include "ops/token_copy.h"
 #include "rowwise/dispatch.h"
 
 namespace quantern {
@@ -21,12 +22,12 @@ struct DirectJob {
   Preparation preparation = Preparation::kNone;
   int64_t scale_bytes = 0;  ///< What a quantizer writes behind its codes.
 
-  [[nodiscard]] int64_t token_bytes() const {
-    return int64_t{problem.tokens.count} * as_bytes(problem.weights).width;
+  [[nodiscard]] TokenCopy token_copy() const {
+    return {problem.tokens, problem.weights.dtype, device};
   }
   [[nodiscard]] int64_t workspace_bytes() const {
     if (preparation == Preparation::kNone) return plan.workspace_bytes;
-    return plan.workspace_bytes + token_bytes() +
+    return plan.workspace_bytes + token_copy().bytes() +
            (preparation == Preparation::kQuantize ? scale_bytes : 0);
   }
 
@@ -65,9 +66,13 @@ struct DirectJob {
       if (device.is_cuda()) {
         // INT8 sums are exact in any order.
         const GemmShape shape{
-            problem.out.tokens, problem.out.channels,
-            problem.blocks(),   problem.n_offset,
-            format_of(problem), may_quantize || problem.weights.dtype == DType::kFloat8E4M3};
+            .tokens = problem.out.tokens,
+            .channels = problem.out.channels,
+            .k_blocks = problem.blocks(),
+            .n_offset = problem.n_offset,
+            .format = format_of(problem),
+            .follows_quantizer = may_quantize || problem.weights.dtype == DType::kFloat8E4M3,
+            .straddles = as_bytes(problem.weights).width % kBlock != 0};
         plan =
             DensePlan::of(problem,
                           {shape, options.batch_invariant && problem.weights.dtype != DType::kInt8,
@@ -93,16 +98,16 @@ struct DirectJob {
       const auto [first, second] = overlap_with_preparation(plan.hopper, launch.overlap);
       launch.overlap = second;
       const Rows input = problem.tokens;
-      problem.tokens =
-          rows_of(contiguous_view(prepared, problem.weights.dtype, {input.count, input.width}));
+      const TokenCopy copy = token_copy();
+      problem.tokens = copy.rows_at(prepared);
       if (preparation == Preparation::kQuantize) {
         RowProblem quantizer{.rows = input.count,
                              .width = input.width,
                              .tensors = {.input = input, .codes = problem.tokens}};
-        add_scales(quantizer, prepared + token_bytes());
+        add_scales(quantizer, prepared + copy.bytes());
         QUANTERN_TRY(dispatch(quantizer, device, {launch.stream, first}));
-      } else if constexpr (kBuiltWithCuda) {
-        QUANTERN_TRY(launch_gather_rows(input, nullptr, prepared, device, {launch.stream, first}));
+      } else {
+        QUANTERN_TRY(copy.gather(nullptr, prepared, device, {launch.stream, first}));
       }
     }
     if constexpr (kBuiltWithCuda) {

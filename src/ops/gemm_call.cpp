@@ -45,7 +45,8 @@ Status check_vector_output(const TensorView& out, const TensorView& like, int64_
 
 Status realign(Rows& rows, void* memory, Device device, const Launch& launch) {
   if constexpr (kBuiltWithCuda)
-    QUANTERN_TRY(launch_gather_rows(rows, nullptr, memory, device, launch));
+    QUANTERN_TRY(launch_gather_rows(rows, nullptr, memory, rows.width * size_in_bytes(rows.dtype),
+                                    device, launch));
   rows = rows_of(contiguous_view(memory, rows.dtype, {rows.count, rows.width}));
   return {};
 }

@@ -5,6 +5,7 @@
 #include "ops/dense_plan.h"
 #include "ops/gemm_call.h"
 #include "ops/packed_weight.h"
+#include "ops/token_copy.h"
 
 namespace quantern {
 namespace {
@@ -21,10 +22,11 @@ struct Job {
   bool gathers = false;
 
   [[nodiscard]] int64_t weight_bytes() const { return packing ? problem.weight.layout.bytes() : 0; }
-  [[nodiscard]] int64_t gathered_pitch() const { return round_up(problem.tokens.width, kVector); }
+  [[nodiscard]] TokenCopy token_copy() const {
+    return {problem.tokens, problem.tokens.dtype, device};
+  }
   [[nodiscard]] int64_t workspace_bytes() const {
-    return plan.workspace_bytes + weight_bytes() +
-           (gathers ? 2 * gathered_pitch() * problem.tokens.count : 0);
+    return plan.workspace_bytes + weight_bytes() + (gathers ? token_copy().bytes() : 0);
   }
 };
 
@@ -50,8 +52,11 @@ void plan(const GemmOptions& options, Job& job) {
     if (job.problem.out.empty() || !job.device.is_cuda()) return;
     const auto& [tokens, weight, out] = job.problem;
     const GemmShape shape{
-        out.tokens, out.channels, weight.layout.blocks(), 0,
-        format_of(weight.layout, job.awq ? WeightKind::kAwq : WeightKind::kPacked)};
+        .tokens = out.tokens,
+        .channels = out.channels,
+        .k_blocks = weight.layout.blocks(),
+        .format = format_of(weight.layout, job.awq ? WeightKind::kAwq : WeightKind::kPacked),
+        .straddles = 2 * tokens.width % kBlock != 0};
     job.plan = DensePlan::of(
         job.problem, {shape, options.batch_invariant, false, options.launch.overlap}, job.device);
     job.gathers = weight.order != nullptr || !tokens.evenly_spaced() || !tokens.vectorizable();
@@ -111,12 +116,9 @@ Status launch_job(Job& job, uint8_t* workspace, Launch launch) {
     uint8_t* const gathered = workspace + job.plan.workspace_bytes + job.weight_bytes();
     const auto [first, second] = overlap_with_preparation(job.plan.hopper, launch.overlap);
     launch.overlap = second;
-    Rows& tokens = problem.tokens;
-    QUANTERN_TRY(launch_gather_rows(tokens, problem.weight.order, gathered, job.device,
-                                    {launch.stream, first}));
-    TensorView dense = contiguous_view(gathered, tokens.dtype, {tokens.count, tokens.width});
-    dense.strides[0] = job.gathered_pitch();
-    tokens = rows_of(dense);
+    const TokenCopy copy = job.token_copy();
+    QUANTERN_TRY(copy.gather(problem.weight.order, gathered, job.device, {launch.stream, first}));
+    problem.tokens = copy.rows_at(gathered);
   }
   return job.awq ? job.plan.launch(AwqProblem{problem.tokens, *job.awq, problem.out}, workspace,
                                    job.device, launch)

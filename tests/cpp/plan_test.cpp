@@ -49,6 +49,7 @@ std::vector<GemmShape> random_shapes(int count) {
           std::array{WeightKind::kFp8, WeightKind::kInt8, WeightKind::k16Bit}[random() % 3];
       shape.follows_quantizer = shape.format.scales_totals() && random() % 3 > 0;
     }
+    shape.straddles = shapes.size() % 4 == 0;
     shapes.push_back(shape);
   }
   return shapes;

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "gemm/backends.h"
+
+namespace quantern {
+
+/// The tokens of a dense GEMM, where an earlier kernel leaves them in the workspace.
+class TokenCopy {
+ public:
+  /// On a GPU, rows start with cache lines. TMA takes twice as long over one that straddles two.
+  TokenCopy(const Rows& tokens, DType dtype, Device device)
+      : tokens_(tokens),
+        dtype_(dtype),
+        pitch_(round_up(tokens.width * size_in_bytes(dtype), device.is_cuda() ? kBlock : kChunk)) {}
+
+  [[nodiscard]] int64_t bytes() const { return int64_t{tokens_.count} * pitch_; }
+
+  [[nodiscard]] Rows rows_at(void* memory) const {
+    TensorView view = contiguous_view(memory, dtype_, {tokens_.count, tokens_.width});
+    view.strides[0] = pitch_ / size_in_bytes(dtype_);
+    return rows_of(view);
+  }
+
+  /// Fills it with the tokens as they are, or with their columns in `order`.
+  Status gather(const int32_t* order, void* memory, Device device, const Launch& launch) const {
+    if constexpr (kBuiltWithCuda)
+      return launch_gather_rows(tokens_, order, memory, pitch_, device, launch);
+    return {};
+  }
+
+ private:
+  Rows tokens_;
+  DType dtype_;
+  int pitch_;
+};
+
+}  // namespace quantern
