@@ -35,9 +35,6 @@ MlaPlan plan_mla(const MlaProblem& problem, bool batch_invariant, const DeviceFa
   } else if (problem.sequences <= kWarpSize) {
     // Each further sequence may round up by a worker.
     plan.dealt_workers = static_cast<float>(plan.workers - std::min(problem.sequences - 1, spare));
-    // Short sequences get a worker for each tile, and idle CTAs would only take time to launch.
-    plan.workers = std::min(plan.workers, problem.sequences * tile.count(problem.capacity));
-    plan.even_workers = std::min(plan.even_workers, plan.workers);
   }
   return plan;
 }
