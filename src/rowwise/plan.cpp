@@ -8,7 +8,6 @@
 namespace quantern {
 namespace {
 
-constexpr int kCtaThreads = 128;
 /// Three CTAs for each SM, which is what fits beside a GEMM.
 constexpr int64_t kCrowdingValues = 3 * kCtaThreads * kChunk;
 /// From this many values for each SM, a kernel takes several waves.

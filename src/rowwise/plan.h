@@ -9,6 +9,8 @@
 namespace quantern {
 
 inline constexpr int kMaxTeam = 1024;
+/// Unless a team must hold more columns at once.
+inline constexpr int kCtaThreads = 128;
 /// The lanes whose chunks make up 128 consecutive columns.
 inline constexpr int kOctet = kBlock / kChunk;
 /// The chunks of a warp's lanes, whose squares are summed together.
@@ -44,6 +46,8 @@ struct RowVariant {
   /// A full CTA leaves each thread 64 registers, and some variants need more.
   [[nodiscard]] constexpr int max_team(PrologueForm prologue) const {
     if (general()) return kSumFanIn * kWarpSize;
+    if (prologue == PrologueForm::kGate && output && output->scaling != Scaling::kToken)
+      return kCtaThreads;
     if (chunks == 1) return kMaxTeam;
     if (!output) return 768;
     const bool heavy = output->scaling == Scaling::kStatic || prologue == PrologueForm::kGate ||

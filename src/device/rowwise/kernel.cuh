@@ -100,9 +100,15 @@ __device__ __forceinline__ void process_row(const RowParams& params, int row, bo
 template <size_t kVariant, PrologueForm kForm>
 inline constexpr int kMaxThreads = kRowVariants[kVariant].max_team(kForm);
 
-/// Asking for one CTA on an SM stops ptxas from saving registers at the price of waits or spills.
+/// Left to choose, ptxas saves registers at the price of waits or spills. Ten small CTAs have 48
+/// for each thread, with which they still fit beside a GEMM.
+constexpr int least_ctas(RowVariant variant, PrologueForm form) {
+  if (variant.max_team(form) == kCtaThreads) return 10;
+  return variant.general() || form == PrologueForm::kNorm || form == PrologueForm::kGate ? 1 : 0;
+}
+
 template <size_t kVariant, PrologueForm kForm>
-inline constexpr int kLeastCtas = kRowVariants[kVariant].general() || kForm == PrologueForm::kNorm;
+inline constexpr int kLeastCtas = least_ctas(kRowVariants[kVariant], kForm);
 
 template <class T, size_t kVariant, PrologueForm kForm>
 __global__ void __launch_bounds__(kMaxThreads<kVariant, kForm>, kLeastCtas<kVariant, kForm>)
