@@ -267,7 +267,7 @@ def mla_modes() -> Rows:
 
 @table
 def survey() -> Rows:
-    results, card = read_results(RESULTS / "h200-survey.csv")
+    results, card = read_results(RESULTS / "h100-survey.csv")
     gaps = find_gaps(results, card)
     yield "Kind", "Cases", "That miss a target", "The worst", "By"
     for topic in dict.fromkeys(FAMILIES[result.case.family].topic for result in results):
