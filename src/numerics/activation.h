@@ -21,7 +21,7 @@ QUANTERN_HOST_DEVICE float sigmoid(float value) {
 #endif
 }
 
-/// The standard normal distribution function, within 2^-23, in half the instructions of erff.
+/// The standard normal distribution function, within about 2^-23, in half the instructions of erff.
 QUANTERN_HOST_DEVICE float normal_share(float value) {
   // The minimax fit of the tail's log2, weighted by the tail. It falls without end.
   constexpr float kTerms[] = {-1.81435121e-6F, 2.86704708e-5F, -1.42260746e-4F,

@@ -1,4 +1,5 @@
-// Scales whose groups span rows: those of weight blocks, and that of a whole tensor.
+// Scales whose groups span rows: those of weight blocks, and that of a whole tensor. A small tensor
+// gets its codes from the same kernel.
 #include <algorithm>
 #include <bit>
 

@@ -43,7 +43,8 @@ struct RowVariant {
 
   /// The general variant takes everything, also rows that are wider than a tile.
   [[nodiscard]] constexpr bool general() const { return layout == RowLayout::kAny; }
-  /// A full CTA leaves each thread 64 registers, and some variants need more.
+  /// A full CTA leaves each thread 64 registers, and some variants need more. A gate that reduces
+  /// no row never has a large team, and saying so lets its kernel ask for 48.
   [[nodiscard]] constexpr int max_team(PrologueForm prologue) const {
     if (general()) return kSumFanIn * kWarpSize;
     if (prologue == PrologueForm::kGate && output && output->scaling != Scaling::kToken)

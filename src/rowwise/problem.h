@@ -9,7 +9,7 @@ namespace quantern {
 
 enum class PrologueKind { kNone, kNorm, kGate, kHadamard };
 
-/// Scales of a tensor or of blocks are found first, by a kernel of their own, and are then static.
+/// Scales of a tensor or of blocks are found first, and are then static.
 enum class Scaling { kNone, kToken, kGroup, kStatic, kTensor, kBlock };
 
 struct NormOptions {
