@@ -101,6 +101,7 @@ SwappedLayout::SwappedLayout(const SwappedTiling& tiling, const ExpertGemm& gemm
   tokens.codes += weight_bytes;
   tokens.controls += kStageBarrierBytes;
   staging = arena.take(columns * kStagingPitch);
+  partial_totals = arena.take((tiling.k_groups - 1) * kMmaRows * columns * 4);
   peaks = arena.take(tiling.plan.quantizes ? 2 * columns * kChunk : 0);
   if (tiling.plan.finds_tiles) {
     const Routing& routing = gemm.routing;
@@ -128,6 +129,11 @@ SwappedTiling plan_swapped(const ExpertPlan& plan, const ExpertGemm& gemm,
   for (SwappedTiling narrower = tiling;
        (narrower.half -= kWarpRows) > 0 && fits_one_wave(narrower);)
     tiling = narrower;
+  // A block takes a warpgroup equally long however few of its rows are used.
+  if (2 * tiling.half <= kMmaRows && plan.tile_tokens <= kMaxKGroupColumns &&
+      weights.blocks() > 1 && !request.batch_invariant) {
+    tiling.k_groups = 2;
+  }
 
   // A lone wave leaves half of each SM to the next kernel, whose weights then load during our end.
   // After several, CTAs end at different times, and the next kernel's would crowd the first free

@@ -15,6 +15,8 @@ inline constexpr int kMaxLocalPairs = 1024;
 inline constexpr int kMaxQuantizedColumns = 16;
 /// Up to this many, a lone wave shares its SMs with the next kernel.
 inline constexpr int kMaxSharingColumns = 16;
+/// Up to this many, the warpgroups may take turns at K.
+inline constexpr int kMaxKGroupColumns = 16;
 /// Up to this many, an SM has the registers for two CTAs.
 inline constexpr int kMaxDoubledColumns = 32;
 /// The tile of the unswapped kernel, among kPrefillTiles.
@@ -50,7 +52,9 @@ double busy_experts(const Routing& routing, double load);
 /// channels, over all of K.
 struct SwappedTiling {
   ExpertPlan plan;
-  int half = 0;  ///< The channels of each of the two warpgroups: gate and up, or neighbours.
+  int half = 0;  ///< An item has twice this many channels: gate and up, or neighbours.
+  /// With 1, each warpgroup takes a half. With 2, each takes both, in every other stage.
+  int k_groups = 1;
   int stages = 0;
   int window = 0;        ///< Each loader's stages in flight; see DecodeTiling::window_steps.
   int release_lead = 0;  ///< A successor that shares the SM starts when so many stages are left.
@@ -77,7 +81,8 @@ struct SwappedLayout {
   RingLayout weights;
   RingLayout tokens;
   int staging = 0;
-  int peaks = 0;  ///< Where tokens are quantized whole: [2 items][token][loader warp].
+  int partial_totals = 0;  ///< Those of the second K group: [value][thread].
+  int peaks = 0;           ///< Where tokens are quantized whole: [2 items][token][loader warp].
   // Of a kernel that sorts.
   int counters = 0;
   int pair_experts = 0;

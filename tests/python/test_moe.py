@@ -156,6 +156,18 @@ def test_several_popular_experts_among_many(kind, device):
     case.check(case.layer(x, ids, weights), x, ids, weights)
 
 
+@every_format
+@pytest.mark.parametrize("hidden", [144, 256, 640])
+@pytest.mark.parametrize("intermediate", [176, 528, 1040])
+def test_narrow_tiles_that_share_k(kind, hidden, intermediate, device):
+    """With a map, the plan expects few busy experts. Here all are, so a CTA gets several items."""
+    places = torch.arange(48, dtype=torch.int32, device=device) % 12
+    case = random_case(kind, 12, device, hidden, intermediate, expert_map=places)
+    x, _, weights = random_input(2, 6, 12, device, hidden)
+    ids = torch.arange(12, device=device).view(2, 6)
+    case.check(case.layer(x, ids, weights), x, ids, weights)
+
+
 @pytest.mark.parametrize("counts", [(1, 32, 33, 64, 65), (1, 32, 33, 64, 65, 96, 97, 128, 129)])
 def test_packed_tiles_of_every_width(counts, device, dtype):
     case = random_case("awq", len(counts), device, 384, 272)

@@ -28,8 +28,7 @@ class Fp8ExpertOperands {
     __device__ WeightLoader(const Params& params, const Item& item)
         : params_(params),
           item_(item),
-          scales_(ChannelScales(params.gemm.weights, params.schedule, item, lane_index() / 4 % 2,
-                                lane_index() % 4 * kWarpRows)
+          scales_(scales_of(params, item, {params.tiling, int(lane_index() % kExpertMathWarps)}, 0)
                       .of_blocks()) {}
 
     __device__ void load(const Ring& ring, int block) const {
@@ -48,42 +47,45 @@ class Fp8ExpertOperands {
     Factors<float> scales_;
   };
 
-  __device__ Fp8ExpertOperands(const Params& params, int warp)
-      : params_(params), ring_(params.layout.weights), warp_(warp) {}
+  __device__ Fp8ExpertOperands(const Params& params, const SwappedRole<kColumns>& role)
+      : params_(params), role_(role), ring_(role.share_of(params.layout.weights)) {}
 
-  __device__ void multiply(Fragment<kColumns>& totals, const Item& item) {
-    const ExpertWeights& weights = params_.gemm.weights;
+  __device__ void multiply(Fragment<kColumns>& totals, const Item& item, int blocks) {
     float total_scales[2] = {1, 1};
-    if (weights.per_channel()) {
+    if (params_.gemm.weights.per_channel()) {
       for (int half = 0; half < 2; ++half) {
         total_scales[half] =
-            ChannelScales(weights, params_.schedule, item, warp_ / 4, fragment_row(half))
-                .of_total();
+            scales_of(params_, item, role_, fragment_row(half) % kWarpRows).of_total();
       }
     }
     // One kernel has both, so that the down GEMM finds its code in the instruction cache.
     if (params_.tiling.widens) {
-      add_blocks<true>(totals, item.tile.count);
+      add_blocks<true>(totals, item.tile.count, blocks);
     } else {
-      add_blocks<false>(totals, item.tile.count);
+      add_blocks<false>(totals, item.tile.count, blocks);
     }
     totals.scale_rows({total_scales[0], total_scales[1]});
   }
 
  private:
+  __device__ static ChannelScales scales_of(const Params& params, const Item& item,
+                                            const SwappedRole<kColumns>& role, int row) {
+    return {params.gemm.weights, params.schedule, item, role.which_half, role.row + row};
+  }
+
   /// Widening tokens takes time, so kUsed then halves while that holds all `count` of them.
   template <bool kWidens, int kUsed = kColumns>
-  __device__ void add_blocks(Fragment<kColumns>& totals, int count) {
+  __device__ void add_blocks(Fragment<kColumns>& totals, int count, int blocks) {
     if constexpr (kWidens && kUsed > 8) {
-      if (count <= kUsed / 2) return add_blocks<kWidens, kUsed / 2>(totals, count);
+      if (count <= kUsed / 2) return add_blocks<kWidens, kUsed / 2>(totals, count, blocks);
     }
     Fragment<kUsed> sums;
 #pragma unroll 1
-    for (int blocks = params_.gemm.weights.blocks(); blocks > 0; --blocks, ring_.advance()) {
+    for (; blocks > 0; --blocks, ring_.advance()) {
       ring_.wait_full();
       ring_.wait_full(kStageBarrierBytes);
       start_products<kWidens>(sums);
-      const float row_scale = shared_at<float>(weight_scales(ring_))[warp_];
+      const float row_scale = shared_at<float>(weight_scales(ring_))[role_.warp];
       float2 column_scales[sums.kOctets];
 #pragma unroll
       for (int octet = 0; octet < sums.kOctets; ++octet) {
@@ -104,12 +106,12 @@ class Fp8ExpertOperands {
   /// Of the ring's stage. Those of wgmma are still in flight afterwards.
   template <bool kWidens, int kUsed>
   __device__ void start_products(Fragment<kUsed>& sums) const {
-    const int weight_start = warp_ / 4 * params_.schedule.half * kBlock;
     const int token_start = params_.layout.tokens.codes - params_.layout.weights.codes;
     if constexpr (kWidens) {
-      const WidenedBlock block(weight_start + warp_ % 4 * kWarpRows * kBlock, token_start);
+      const WidenedBlock block(role_.stage_row * kBlock, token_start);
       sums = block.multiply<kUsed>(ring_.codes());
     } else {
+      const int weight_start = (role_.stage_row - role_.warp % 4 * kWarpRows) * kBlock;
       const auto stage = SharedOperand::swizzled(ring_.codes());
       start_block<Fp8Code>(sums, {stage.advanced(weight_start), stage.advanced(token_start)}, true);
     }
@@ -123,8 +125,8 @@ class Fp8ExpertOperands {
   }
 
   const Params& params_;
+  const SwappedRole<kColumns>& role_;
   Ring ring_;
-  int warp_;
 };
 
 }  // namespace quantern

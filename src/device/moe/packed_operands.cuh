@@ -47,15 +47,13 @@ class PackedExpertOperands {
   };
 
   /// A warp without rows of its own repeats the first one's work, which is dropped.
-  __device__ PackedExpertOperands(const Params& params, int warp)
+  __device__ PackedExpertOperands(const Params& params, const SwappedRole<kColumns>& role)
       : params_(params),
-        ring_(params.layout.weights),
-        reader_(params.source, warp % 4 * kWarpRows < params.schedule.half
-                                   ? warp / 4 * params.schedule.half + warp % 4 * kWarpRows
-                                   : 0) {}
+        ring_(role.share_of(params.layout.weights)),
+        reader_(params.source, role.row < params.schedule.half ? role.stage_row : 0) {}
 
-  __device__ void multiply(Fragment<kColumns>& totals, const Item& item) {
-    multiply_columns<kColumns>(totals, item.tile.count);
+  __device__ void multiply(Fragment<kColumns>& totals, const Item& item, int blocks) {
+    multiply_columns<kColumns>(totals, item.tile.count, blocks);
   }
 
  private:
@@ -63,14 +61,14 @@ class PackedExpertOperands {
 
   /// In the narrowest wgmma that holds all `count` tokens, which changes no bit.
   template <int kUsed>
-  __device__ void multiply_columns(Fragment<kColumns>& totals, int count) {
+  __device__ void multiply_columns(Fragment<kColumns>& totals, int count, int blocks) {
     if constexpr (kUsed > kColumnStep) {
-      if (count <= kUsed - kColumnStep) return multiply_columns<kUsed - kColumnStep>(totals, count);
+      if (count <= kUsed - kColumnStep)
+        return multiply_columns<kUsed - kColumnStep>(totals, count, blocks);
     }
     StageTokens tokens(params_.layout.tokens.codes - params_.layout.weights.codes, kColumns);
     Fragment<kUsed> used{};
-    multiply_blocks<2>(used, Dequantize{}, reader_, ring_, tokens, params_.gemm.weights.blocks(),
-                       0);
+    multiply_blocks<2>(used, Dequantize{}, reader_, ring_, tokens, blocks, 0);
     memcpy(totals.values, used.values, sizeof(used));
   }
 

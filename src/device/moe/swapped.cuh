@@ -4,7 +4,7 @@
 // ItemSchedule), after sorting the pairs for themselves if those are few.
 //
 // Warps, in order:
-//   two math warpgroups  one for each half of the channels; they also store
+//   two math warpgroups  share the channels or K (see SwappedRole); they also store
 //   token loaders        gather the tokens, or quantize them
 //   two weight loaders   take stages in turn, since one would start only 4 in a microsecond
 // Where Overlap allows, the routing and the weights are read ahead of the previous kernel.
@@ -15,7 +15,7 @@
 //   kWeightArrivals  those that fill a stage of weights
 //   prefetch_map     may run before any wait
 //   WeightLoader     of an item, for a whole warp; has `load(ring, block)`
-//   multiply         a math thread's totals of an item
+//   multiply         a math thread's totals of an item, over its next `blocks` stages
 #pragma once
 
 #include "device/gemm/window.cuh"
@@ -94,11 +94,11 @@ class SwappedKernel {
 
   __device__ void set_up(int warp) const {
     if (threadIdx.x == 0) Operands::prefetch_map(params_.source);
-    Ring(params_.layout.weights)
-        .initialize(Operands::kWeightArrivals, kExpertMathWarps, warp, kWarps - 1);
+    const int readers = kExpertMathWarps >> (params_.tiling.k_groups - 1);
+    Ring(params_.layout.weights).initialize(Operands::kWeightArrivals, readers, warp, kWarps - 1);
     Ring(params_.layout.tokens)
-        .initialize(Operands::kQuantizes ? kWarpSize : kTokenThreads, kExpertMathWarps,
-                    kWarps - 2 - warp, kWarps - 1);
+        .initialize(Operands::kQuantizes ? kWarpSize : kTokenThreads, readers, kWarps - 2 - warp,
+                    kWarps - 1);
   }
 
   __device__ TileTable shared_table() const {
@@ -179,14 +179,19 @@ class SwappedKernel {
   }
 
   __device__ void compute(int warp) const {
-    Operands operands(params_, warp);
+    const SwappedRole<kColumns> role(params_.tiling, warp);
+    Operands operands(params_, role);
     const SwappedEpilogue<typename Operands::Value, kColumns> epilogue(
-        gemm_, table_, params_.schedule, params_.layout, warp);
+        gemm_, table_, params_.schedule, params_.layout, role);
     await_inputs();
 
+    // K groups keep their turns from one item to the next, so they trade an odd last block.
+    const int blocks = gemm_.weights.blocks();
+    int own_blocks = role.k_groups == 1 ? blocks : (blocks + 1 - role.k_group) >> 1;
     params_.schedule.for_each(table_, [&](const Item& item) {
       Fragment<kColumns> totals{};
-      operands.multiply(totals, item);
+      operands.multiply(totals, item, own_blocks);
+      if (role.k_groups > 1) own_blocks = blocks - own_blocks;
       epilogue.run(totals, item);
     });
   }

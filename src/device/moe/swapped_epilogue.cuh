@@ -6,7 +6,7 @@
 #include "device/gated.cuh"
 #include "device/gemm/mma.cuh"
 #include "device/moe/items.cuh"
-#include "moe/plan.h"
+#include "device/moe/swapped_role.cuh"
 
 namespace quantern {
 
@@ -15,20 +15,24 @@ template <class T, int kColumns>
 class SwappedEpilogue {
  public:
   __device__ SwappedEpilogue(const ExpertGemm& gemm, const TileTable& table,
-                             const ItemSchedule& schedule, const SwappedLayout& layout, int warp)
-      : gemm_(gemm), table_(table), schedule_(schedule), layout_(layout), warp_(warp) {}
+                             const ItemSchedule& schedule, const SwappedLayout& layout,
+                             const SwappedRole<kColumns>& role)
+      : gemm_(gemm), table_(table), schedule_(schedule), layout_(layout), role_(role) {}
 
   __device__ void run(Fragment<kColumns>& totals, const Item& item) const {
-    sync();  // The previous item has left the staging.
-    const SharedAddress target = staged(lane_index() % 8, 2 * warp_ + lane_index() / 8 % 2);
+    float* const partial =
+        shared_at<float>(shared_address(layout_.partial_totals)) + threadIdx.x % kWarpgroupSize;
+    if (role_.k_group > 0) {
 #pragma unroll
-    for (int octet = 0; octet < Fragment<kColumns>::kOctets; ++octet) {
-      const auto pair = [&](int half) {
-        return narrow_pair(totals.at(octet, half, 0), totals.at(octet, half, 1), kDTypeOf<T>);
-      };
-      cute::SM90_U16x4_STSM_T::copy(
-          pair(0), pair(1),
-          *shared_at<cute::uint128_t>(target + octet * 8 * SwappedLayout::kStagingPitch));
+      for (int i = 0; i < kColumns / 2; ++i) partial[i * kWarpgroupSize] = totals.values[i];
+    }
+    sync();  // Those have arrived, and the previous item has left the staging.
+    if (role_.k_group == 0) {
+      if (role_.k_groups > 1) {
+#pragma unroll
+        for (int i = 0; i < kColumns / 2; ++i) totals.values[i] += partial[i * kWarpgroupSize];
+      }
+      stage(totals);
     }
     sync();
     store(item);
@@ -43,6 +47,21 @@ class SwappedEpilogue {
 
   __device__ SharedAddress staged(int token, int vector) const {
     return shared_address(layout_.staging + token * SwappedLayout::kStagingPitch + 16 * vector);
+  }
+
+  __device__ void stage(Fragment<kColumns>& totals) const {
+    const SharedAddress target =
+        staged(lane_index() % 8, role_.which_half * kHalfVectors + unsigned(role_.row) / kVector +
+                                     lane_index() / 8 % 2);
+#pragma unroll
+    for (int octet = 0; octet < Fragment<kColumns>::kOctets; ++octet) {
+      const auto pair = [&](int half) {
+        return narrow_pair(totals.at(octet, half, 0), totals.at(octet, half, 1), kDTypeOf<T>);
+      };
+      cute::SM90_U16x4_STSM_T::copy(
+          pair(0), pair(1),
+          *shared_at<cute::uint128_t>(target + octet * 8 * SwappedLayout::kStagingPitch));
+    }
   }
 
   /// The output column of the thread's vector in any row, or -1 if it has none.
@@ -77,7 +96,7 @@ class SwappedEpilogue {
   const TileTable& table_;
   const ItemSchedule& schedule_;
   const SwappedLayout& layout_;
-  int warp_;
+  const SwappedRole<kColumns>& role_;
 };
 
 }  // namespace quantern
