@@ -130,4 +130,15 @@ __device__ __forceinline__ Codes encode_slowly(const Vector<T>& vector, bool fp8
   return reinterpret_bits<Codes>(codes);
 }
 
+/// Under any one scale and zero point, as fast as those allow.
+template <class T>
+__device__ __forceinline__ Codes encode_given(const Vector<T>& vector, bool fp8, float scale,
+                                              int32_t zero_point = 0) {
+  if (!can_encode(scale, zero_point))
+    return encode_slowly(vector, fp8, [&](int) { return std::pair(scale, zero_point); });
+  const Coding coding{Division(scale), zero_point};
+  return fp8 ? encode<CodeFormat::kFp8>(vector, coding, true)
+             : encode<CodeFormat::kInt8WithZeroPoint>(vector, coding, true);
+}
+
 }  // namespace quantern

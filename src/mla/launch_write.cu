@@ -28,9 +28,7 @@ __global__ void __launch_bounds__(kEntryThreads* kCtaTokens)
   if (!problem.cache.fp8())
     return RowAccess<T, RowLayout::kAligned>(reinterpret_cast<uint16_t*>(entry), 1, column)
         .store(0, kVector, values);
-  const Codes codes = can_encode(scale, 0)
-                          ? encode<CodeFormat::kFp8>(values, {Division(scale)}, true)
-                          : encode_slowly(values, true, [&](int) { return std::pair(scale, 0); });
+  const Codes codes = encode_given(values, true, scale);
   RowAccess<uint8_t, RowLayout::kAligned>(entry, 1, column).store(0, kVector, codes);
 }
 

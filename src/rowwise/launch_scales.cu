@@ -133,12 +133,8 @@ __global__ void __launch_bounds__(kThreads)
 
   const float scale = coding.by_scale.divisor();
   if (own == 0) *params.scale = scale;
-  const bool fp8 = params.format == CodeFormat::kFp8;
   // Infinite values lie outside the extent, as under a static scale.
-  const Codes codes = !can_encode(scale, 0)
-                          ? encode_slowly(values, fp8, [&](int) { return std::pair(scale, 0); })
-                      : fp8 ? encode<CodeFormat::kFp8>(values, coding, true)
-                            : encode<CodeFormat::kInt8>(values, coding, true);
+  const Codes codes = encode_given(values, params.format == CodeFormat::kFp8, scale);
   RowAccess<uint8_t, RowLayout::kAligned>(params.codes, 1, 0).store(own * kVector, kVector, codes);
 }
 
