@@ -140,7 +140,8 @@ if(QUANTERN_CUDA)
   if(90 IN_LIST architectures)
     target_compile_definitions(quantern PRIVATE QUANTERN_WITH_HOPPER)
     add_kernels(quantern_hopper_kernels FOR 90 SOURCES
-      src/gemm/launch_awq.cu
+      src/gemm/launch_awq_decode.cu
+      src/gemm/launch_awq_prefill.cu
       src/gemm/launch_block_decode.cu
       src/gemm/launch_block_prefill.cu
       src/gemm/launch_packed_decode.cu

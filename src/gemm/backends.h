@@ -27,6 +27,8 @@ Status launch_gemm(const WeightOnlyProblem& problem, const PackedPrefillTiling& 
                    Device device, const Launch& launch);
 Status launch_gemm(const AwqProblem& problem, const DecodeTiling& tiling, Device device,
                    const Launch& launch);
+Status launch_gemm(const AwqProblem& problem, const PackedPrefillTiling& tiling, Device device,
+                   const Launch& launch);
 
 /// The planner gives a problem only tilings that it has a kernel for.
 template <class Problem>

@@ -174,7 +174,7 @@ struct DecodeLayout {
   constexpr int take_joint_stages(const DecodeTiling& tiling, SharedArena& arena) {
     const int weight_bytes = round_up(tiling.step_weight_bytes() / tiling.k_groups, kBlock);
     weights.code_bytes = round_up(weight_bytes + tiling.step_token_bytes() / tiling.k_groups,
-                                  tiling.format.kind == WeightKind::kAwq ? kSwizzleBytes : kBlock);
+                                  tiling.format.stage_alignment());
     weights.control_bytes = 2 * kStageBarrierBytes;
     weights.codes = arena.take_swizzled(weights.stages * weights.code_bytes);
     tokens = weights;

@@ -1,7 +1,7 @@
 // Chooses a kernel and its tiling. A pure function of the shape and the device, with no CUDA in it.
 #pragma once
 
-#include <utility>
+#include <optional>
 #include <variant>
 
 #include "gemm/decode_tiling.h"
@@ -34,19 +34,19 @@ struct PlanRequest {
   /// Neither of these changes the order of any sum, so neither changes a result.
   bool may_quantize = false;
   Overlap overlap;
+  bool may_have_head = true;
 
   friend bool operator==(const PlanRequest&, const PlanRequest&) = default;
 };
 
 using GemmPlan = std::variant<DecodeTiling, PrefillTiling, PackedPrefillTiling>;
 
-/// With more, packing the weight for each call is faster than reading it as AWQ stores it.
-inline constexpr int kMaxAwqTokens = 512;
-/// With more, the decode kernel's grid would be too large.
-inline constexpr int kMaxAwqChannels = 1 << 19;
-
 /// There is a plan for every shape.
 GemmPlan plan_gemm(const PlanRequest& request, const DeviceFacts& device);
+
+/// A prefill plan may leave its first channels to a launch of their own, which runs before it. The
+/// others then fill whole waves of its tiles, while the head takes smaller ones or splits K.
+std::optional<PlanRequest> head_of(const GemmPlan& plan, const PlanRequest& request);
 
 /// Planning takes up to several microseconds, and a model asks for the same few plans all the time.
 const GemmPlan& remembered_plan(const PlanRequest& request, Device device,
@@ -55,13 +55,6 @@ const GemmPlan& remembered_plan(const PlanRequest& request, Device device,
 inline bool quantizes(const GemmPlan& plan) {
   const auto* decode = std::get_if<DecodeTiling>(&plan);
   return decode != nullptr && decode->quantizes;
-}
-
-/// The flags of a kernel that prepares the GEMM's tokens, and of the GEMM after it.
-inline std::pair<Overlap, Overlap> overlap_with_preparation(const GemmPlan& plan, Overlap call) {
-  const auto* prefill = std::get_if<PrefillTiling>(&plan);
-  if (prefill == nullptr || prefill->joins_quantizer) return {call.step(0, 2), call.step(1, 2)};
-  return {{.early_weights = call.early_weights}, {.early_successor = call.early_successor}};
 }
 
 }  // namespace quantern

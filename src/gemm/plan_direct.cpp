@@ -138,7 +138,7 @@ PrefillTiling completed(PrefillTiling tiling, const PlanRequest& request,
                   (chained_pair || (tile.k_groups() == 1 && shape.tokens >= kBandTokens));
   if (tiling.paired && token_tiles % 2 == 1) {
     // The idle half of the last pair must not cost a wave.
-    const int64_t columns = ceil_div(shape.channels, tile.channels);
+    const int64_t columns = ceil_div(shape.channels - tiling.first_channel, tile.channels);
     const int64_t sms = device.sm_count;
     tiling.paired =
         ceil_div(columns * (token_tiles + 1), sms) == ceil_div(columns * token_tiles, sms);
@@ -160,14 +160,18 @@ PrefillTiling completed(PrefillTiling tiling, const PlanRequest& request,
 
 }  // namespace
 
-GemmPlan plan_direct(const PlanRequest& request, const DeviceFacts& device) {
+Choice choose_direct(const PlanRequest& request, const DeviceFacts& device) {
   Choice choice(request.shape, device);
   if (request.shape.tokens <= kMaxDecodeColumns) offer_decode_tiles(request, device, choice);
   // With so few tokens the prefill kernel never wins, but it takes any K.
   if (request.shape.tokens > kMaxQuantizedTokens || !choice.plan()) {
     offer_prefill_tiles(request, device, choice);
   }
-  const GemmPlan& plan = choice.plan().value();
+  return choice;
+}
+
+GemmPlan complete_direct(const GemmPlan& plan, const PlanRequest& request,
+                         const DeviceFacts& device) {
   if (const auto* decode = std::get_if<DecodeTiling>(&plan)) {
     return completed(*decode, request, device);
   }

@@ -115,16 +115,18 @@ PackedPrefillTiling completed(PackedPrefillTiling tiling, const PlanRequest& req
 
 }  // namespace
 
-GemmPlan plan_weight_only(const PlanRequest& request, const DeviceFacts& device) {
+Choice choose_weight_only(const PlanRequest& request, const DeviceFacts& device) {
   const GemmShape& shape = request.shape;
   Choice choice(shape, device);
   if (shape.tokens <= kMaxDecodeTokens) offer_decode_tiles(request, device, choice);
-  if (shape.format.kind == WeightKind::kPacked) {
-    for (int variant = 0; variant < std::ssize(kPackedPrefillTiles); ++variant) {
-      choice.offer(PackedPrefillTiling{variant});
-    }
+  for (int variant = 0; variant < packed_prefill_variants(shape.format.kind); ++variant) {
+    choice.offer(PackedPrefillTiling{variant});
   }
-  const GemmPlan& plan = choice.plan().value();
+  return choice;
+}
+
+GemmPlan complete_weight_only(const GemmPlan& plan, const PlanRequest& request,
+                              const DeviceFacts& device) {
   if (const auto* decode = std::get_if<DecodeTiling>(&plan)) {
     return completed(*decode, request, device);
   }

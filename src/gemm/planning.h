@@ -23,14 +23,18 @@ class Choice {
 
   template <class Tiling>
   void offer(const Tiling& tiling) {
-    const double microseconds = estimate_microseconds(tiling, shape_, device_);
+    offer(tiling, estimate_microseconds(tiling, shape_, device_));
+  }
+
+  void offer(const GemmPlan& plan, double microseconds) {
     if (microseconds < microseconds_) {
       microseconds_ = microseconds;
-      plan_ = tiling;
+      plan_ = plan;
     }
   }
 
   [[nodiscard]] const std::optional<GemmPlan>& plan() const { return plan_; }
+  [[nodiscard]] double microseconds() const { return microseconds_; }
 
  private:
   const GemmShape& shape_;
@@ -46,7 +50,12 @@ int slot_bytes(const DeviceFacts& device, int ctas);
 /// Gives the rings all the depth that `bytes` allow, or nothing if that is too little to run.
 std::optional<DecodeTiling> with_rings(DecodeTiling tiling, int k_blocks, int bytes);
 
-GemmPlan plan_direct(const PlanRequest& request, const DeviceFacts& device);
-GemmPlan plan_weight_only(const PlanRequest& request, const DeviceFacts& device);
+// Each kind of format chooses among its tilings, and then fills in all that changes no result.
+Choice choose_direct(const PlanRequest& request, const DeviceFacts& device);
+Choice choose_weight_only(const PlanRequest& request, const DeviceFacts& device);
+GemmPlan complete_direct(const GemmPlan& plan, const PlanRequest& request,
+                         const DeviceFacts& device);
+GemmPlan complete_weight_only(const GemmPlan& plan, const PlanRequest& request,
+                              const DeviceFacts& device);
 
 }  // namespace quantern

@@ -112,6 +112,7 @@ struct PrefillTiling {
   /// Whether the kernel may start while the quantizer before it still runs.
   bool joins_quantizer = true;
   int band = 1;  ///< Token tiles, or pairs of them, that are walked together to stay in L2.
+  int first_channel = 0;  ///< See head_of.
 
   [[nodiscard]] constexpr PrefillTile tile() const { return kPrefillTiles[variant]; }
   [[nodiscard]] constexpr int cluster_size() const { return paired ? 2 : splits; }
@@ -129,14 +130,19 @@ struct PackedPrefillTile {
 };
 
 inline constexpr std::array<PackedPrefillTile, 9> kPackedPrefillTiles{{{64, 128},
-                                                                       {64, 192},
                                                                        {96, 128},
                                                                        {128, 128},
                                                                        {144, 128},
                                                                        {176, 128},
                                                                        {192, 128},
                                                                        {256, 128},
+                                                                       {64, 192},
                                                                        {128, 192}}};
+
+/// How many of those, from the first, have a kernel. TMA cannot swizzle 192 channels of AWQ's rows.
+constexpr int packed_prefill_variants(WeightKind kind) {
+  return std::ssize(kPackedPrefillTiles) - (kind == WeightKind::kAwq ? 2 : 0);
+}
 
 struct PackedPrefillLayout {
   RingLayout tokens;   ///< A stage for each part of a block.
@@ -150,7 +156,7 @@ struct PackedPrefillLayout {
     const int staging_bytes = tile.tokens * tile.channels * 2;
     const int ring_bytes = limit - staging_bytes - kControlBytes;
     tokens.code_bytes = tile.tokens * kBlock;
-    weights.code_bytes = tile.channels * format.channel_bytes;
+    weights.code_bytes = round_up(tile.channels * format.channel_bytes, format.stage_alignment());
     const int blocks = ring_bytes / (2 * tokens.code_bytes + weights.code_bytes);
     tokens.stages = (ring_bytes - std::max(blocks, 2) * weights.code_bytes) / tokens.code_bytes;
     weights.stages = (ring_bytes - tokens.stages * tokens.code_bytes) / weights.code_bytes;
@@ -171,7 +177,8 @@ struct PackedPrefillTiling {
   /// Two CTAs take tiles of different channels, and each multicasts half of the tokens.
   bool paired = false;
   int clusters = 0;
-  int band = 1;  ///< Token tiles that are walked together to stay in L2.
+  int band = 1;           ///< Token tiles that are walked together to stay in L2.
+  int first_channel = 0;  ///< See head_of.
 
   [[nodiscard]] constexpr PackedPrefillTile tile() const { return kPackedPrefillTiles[variant]; }
   [[nodiscard]] constexpr int cluster_size() const { return paired ? 2 : 1; }

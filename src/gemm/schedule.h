@@ -60,15 +60,16 @@ class PrefillSchedule {
   constexpr PrefillSchedule(const PrefillTiling& tiling, int tokens, int channels, int n_offset)
       : PrefillSchedule({tiling.tile().tokens, tiling.tile().channels},
                         {tiling.paired ? tiling.tile().tokens : 0, 0}, tiling.band, tokens,
-                        channels, n_offset % tiling.tile().scale_run()) {}
+                        channels, n_offset % tiling.tile().scale_run() - tiling.first_channel) {}
   constexpr PrefillSchedule(const PackedPrefillTiling& tiling, int tokens, int channels)
       : PrefillSchedule({tiling.tile().tokens, tiling.tile().channels},
                         {0, tiling.paired ? tiling.tile().channels : 0}, tiling.band, tokens,
-                        channels, 0) {}
+                        channels, -tiling.first_channel) {}
 
   [[nodiscard]] constexpr int tiles() const { return tiles_; }
 
-  /// Channels by which tiles start early, to line up with the scale blocks of a shard.
+  /// Channels by which tiles start early, to line up with the scale blocks of a shard. It is
+  /// negative behind a head.
   [[nodiscard]] constexpr int lead() const { return lead_; }
 
   /// The second of a pair may lie wholly past the last token or channel.

@@ -83,8 +83,10 @@ struct OperandFormat {
   [[nodiscard]] constexpr int channel_step() const {
     return kind == WeightKind::kAwq ? 32 : kind == WeightKind::kPacked ? 16 : 8;
   }
-  [[nodiscard]] constexpr int max_decode_columns() const {
-    return kind == WeightKind::kPacked ? 160 : kind == WeightKind::kAwq ? 64 : 32;
+  [[nodiscard]] constexpr int max_decode_columns() const { return in_registers() ? 160 : 32; }
+  /// Of a weight-only stage. AWQ's codes are swizzled.
+  [[nodiscard]] constexpr int stage_alignment() const {
+    return kind == WeightKind::kAwq ? kSwizzleBytes : kBlock;
   }
   /// Capped so that the next kernel's CTA finds room on the SM.
   [[nodiscard]] constexpr int decode_registers(int columns) const {

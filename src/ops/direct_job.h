@@ -95,7 +95,7 @@ struct DirectJob {
   Status run(uint8_t* workspace, Launch launch, AddScales add_scales) {
     if (preparation != Preparation::kNone) {
       uint8_t* const prepared = workspace + plan.workspace_bytes;
-      const auto [first, second] = overlap_with_preparation(plan.hopper, launch.overlap);
+      const auto [first, second] = plan.overlap_with_preparation(launch.overlap);
       launch.overlap = second;
       const Rows input = problem.tokens;
       const TokenCopy copy = token_copy();

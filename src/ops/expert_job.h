@@ -5,6 +5,7 @@
 
 #include "moe/backends.h"
 #include "ops/gemm_call.h"
+#include "ops/token_copy.h"
 #include "quantern/moe.h"
 
 namespace quantern {

@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "gemm/backends.h"
 #include "runtime/device.h"
 
 namespace quantern {
@@ -41,14 +40,6 @@ Status check_vector_output(const TensorView& out, const TensorView& like, int64_
   rows = rows_of(out);
   return output.check_layout(rows.evenly_spaced() && rows.dense_for(out.device),
                              "rows must be dense and evenly spaced, and 16-byte aligned on a GPU");
-}
-
-Status realign(Rows& rows, void* memory, Device device, const Launch& launch) {
-  if constexpr (kBuiltWithCuda)
-    QUANTERN_TRY(launch_gather_rows(rows, nullptr, memory, rows.width * size_in_bytes(rows.dtype),
-                                    device, launch));
-  rows = rows_of(contiguous_view(memory, rows.dtype, {rows.count, rows.width}));
-  return {};
 }
 
 Status check_workspace(const Workspace& workspace, int64_t needed_bytes, Arguments inputs,

@@ -19,9 +19,6 @@ Status check_product(const Argument& input, int channels, int width,
 Status check_vector_output(const TensorView& out, const TensorView& like, int64_t width,
                            std::initializer_list<DType> dtypes, Rows& rows);
 
-/// Copies a GPU's rows of whole vectors to `memory`, and points them there.
-Status realign(Rows& rows, void* memory, Device device, const Launch& launch);
-
 Status check_workspace(const Workspace& workspace, int64_t needed_bytes, Arguments inputs,
                        const TensorView& out);
 

@@ -65,7 +65,7 @@ Status prepare(const GroupedGemm& call, Job& job) {
   job.request.batch_invariant = call.options.batch_invariant;
   QUANTERN_TRY(job.place_and_plan(call.out, gemm.routing, out.width));
   if (!job.can_gather(gemm.tokens))
-    job.realigned = job.scratch.take(int64_t{gemm.tokens.count} * gemm.tokens.width);
+    job.realigned = job.scratch.take(TokenCopy(gemm.tokens, job.device).bytes());
   return {};
 }
 

@@ -5,6 +5,7 @@
 #include "mla/backends.h"
 #include "ops/gemm_call.h"
 #include "ops/mla_cache.h"
+#include "ops/token_copy.h"
 #include "runtime/device.h"
 
 namespace quantern {
@@ -111,7 +112,7 @@ Status lay_out_workspace(const MlaDecode& call, Job& job) {
   for (size_t part = 0; part < job.realigned.size(); ++part) {
     const Rows queries = rows_of(*job.inputs[part].tensor);
     if (!queries.vectorizable())
-      job.realigned[part] = job.scratch.take(int64_t{2} * queries.count * queries.width);
+      job.realigned[part] = job.scratch.take(TokenCopy(queries, job.device).bytes());
   }
   job.scales = job.scratch.take(rows * PartialScales::kPerRow * int64_t{sizeof(PartialScales)});
   job.values = job.scratch.take(rows * 2 * kLatentWidth);
@@ -146,7 +147,7 @@ Status execute(Job& job, uint8_t* workspace, const Launch& launch) {
         Rows rows = rows_of(view);
         view.data = workspace + job.realigned[part];
         QUANTERN_TRY(realign(rows, view.data, job.device, kernels.next(false)));
-        make_dense(view);
+        make_dense(view);  // Both widths are whole cache lines.
         (part == 0 ? job.problem.q_nope : job.problem.q_pe) = queries_of(view);
       }
       const Partials partials{reinterpret_cast<PartialScales*>(workspace + job.scales),

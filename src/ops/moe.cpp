@@ -31,8 +31,20 @@ struct Job : ExpertJob {
     return down.per_channel() ? 1 : ceil_div(width, kBlock);
   }
 
-  QuantizedRows take_quantized(int64_t rows, int width) {
-    return {scratch.take(rows * width), scratch.take(4 * rows * groups(width))};
+  [[nodiscard]] TokenCopy codes_of(const Rows& values) const {
+    return {values, DType::kFloat8E4M3, device};
+  }
+
+  /// Those between the two GEMMs.
+  [[nodiscard]] TokenCopy hidden_values() const {
+    return {rows_of(contiguous_view(nullptr, gate_up.dtype,
+                                    {gate_up.routing.pairs, gate_up.weights.outputs()})),
+            device};
+  }
+
+  QuantizedRows take_quantized(const Rows& values) {
+    return {scratch.take(codes_of(values).bytes()),
+            scratch.take(int64_t{4} * values.count * groups(values.width))};
   }
 };
 
@@ -151,15 +163,14 @@ Status check_routing(const Moe& call, Job& job) {
 void lay_out_workspace(Job& job) {
   const Rows& x = job.gate_up.tokens;
   const int64_t pairs = job.gate_up.routing.pairs;
-  const int intermediate = job.gate_up.weights.outputs();
+  const TokenCopy hidden = job.hidden_values();
   if (!job.down.packed() && !job.plan.quantizes) {
-    job.quantized_x = job.take_quantized(x.count, x.width);
-    job.quantized_hidden = job.take_quantized(pairs, intermediate);
+    job.quantized_x = job.take_quantized(x);
+    job.quantized_hidden = job.take_quantized(hidden.rows_at(nullptr));
   } else if (!job.can_gather(x)) {
-    job.realigned = job.scratch.take(int64_t{2} * x.count * x.width);
+    job.realigned = job.scratch.take(TokenCopy(x, job.device).bytes());
   }
-  if (job.plan.swapped || job.down.per_channel())
-    job.hidden = job.scratch.take(2 * pairs * intermediate);
+  if (job.plan.swapped || job.down.per_channel()) job.hidden = job.scratch.take(hidden.bytes());
   job.pair_values = job.scratch.take(2 * pairs * x.width);
 }
 
@@ -204,8 +215,7 @@ Status prepare(const Moe& call, Job& job) {
 void point_at_codes(const Job& job, uint8_t* workspace, QuantizedRows place, ExpertGemm& gemm) {
   const int64_t rows = gemm.tokens.count;
   const int width = gemm.tokens.width;
-  gemm.tokens =
-      rows_of(contiguous_view(workspace + place.codes, DType::kFloat8E4M3, {rows, width}));
+  gemm.tokens = job.codes_of(gemm.tokens).rows_at(workspace + place.codes);
   gemm.token_scales = rows_of(
       contiguous_view(workspace + place.scales, DType::kFloat32, {rows, job.groups(width)}));
   if (job.down.per_channel()) gemm.token_scales.column_stride = 0;
@@ -236,8 +246,7 @@ ExpertGemm connect_down(Job& job, uint8_t* workspace) {
   down.by_pairs_per_row = Divisor(1);
   down.out = {workspace + job.pair_values, int64_t{2} * width, 1};
   job.combination.pair_values = {reinterpret_cast<const uint16_t*>(down.out.data), width, 1};
-  down.tokens = rows_of(
-      contiguous_view(nullptr, down.dtype, {down.routing.pairs, gate_up.weights.outputs()}));
+  down.tokens = job.hidden_values().rows_at(nullptr);
   if (job.hidden != Scratch::kAbsent) {
     down.tokens.data = workspace + job.hidden;
   } else {

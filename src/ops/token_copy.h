@@ -4,7 +4,7 @@
 
 namespace quantern {
 
-/// The tokens of a dense GEMM, where an earlier kernel leaves them in the workspace.
+/// The tokens of a kernel, where an earlier one leaves them in the workspace.
 class TokenCopy {
  public:
   /// On a GPU, rows start with cache lines. TMA takes twice as long over one that straddles two.
@@ -12,6 +12,7 @@ class TokenCopy {
       : tokens_(tokens),
         dtype_(dtype),
         pitch_(round_up(tokens.width * size_in_bytes(dtype), device.is_cuda() ? kBlock : kChunk)) {}
+  TokenCopy(const Rows& tokens, Device device) : TokenCopy(tokens, tokens.dtype, device) {}
 
   [[nodiscard]] int64_t bytes() const { return int64_t{tokens_.count} * pitch_; }
 
@@ -33,5 +34,13 @@ class TokenCopy {
   DType dtype_;
   int pitch_;
 };
+
+/// Moves a GPU's rows to their TokenCopy at `memory`.
+inline Status realign(Rows& rows, void* memory, Device device, const Launch& launch,
+                      const int32_t* order = nullptr) {
+  const TokenCopy copy(rows, device);
+  rows = copy.rows_at(memory);
+  return copy.gather(order, memory, device, launch);
+}
 
 }  // namespace quantern

@@ -22,11 +22,9 @@ struct Job {
   bool gathers = false;
 
   [[nodiscard]] int64_t weight_bytes() const { return packing ? problem.weight.layout.bytes() : 0; }
-  [[nodiscard]] TokenCopy token_copy() const {
-    return {problem.tokens, problem.tokens.dtype, device};
-  }
   [[nodiscard]] int64_t workspace_bytes() const {
-    return plan.workspace_bytes + weight_bytes() + (gathers ? token_copy().bytes() : 0);
+    return plan.workspace_bytes + weight_bytes() +
+           (gathers ? TokenCopy(problem.tokens, device).bytes() : 0);
   }
 };
 
@@ -99,8 +97,7 @@ Status prepare(const AwqLinear& call, Job& job) {
 
   const AwqWeight awq{packing.packed.layout, rows_of(call.qweight), rows_of(call.scales),
                       rows_of(call.qzeros), packing.group_size};
-  if (has_awq_kernel(job.device) && job.problem.out.tokens <= kMaxAwqTokens &&
-      format.channels <= kMaxAwqChannels && awq.codes.vectorizable() && awq.scales.vectorizable() &&
+  if (has_awq_kernel(job.device) && awq.codes.vectorizable() && awq.scales.vectorizable() &&
       awq.zero_points.vectorizable()) {
     job.awq = awq;
   } else {
@@ -114,11 +111,10 @@ Status launch_job(Job& job, uint8_t* workspace, Launch launch) {
   WeightOnlyProblem& problem = job.problem;
   if (job.gathers) {
     uint8_t* const gathered = workspace + job.plan.workspace_bytes + job.weight_bytes();
-    const auto [first, second] = overlap_with_preparation(job.plan.hopper, launch.overlap);
+    const auto [first, second] = job.plan.overlap_with_preparation(launch.overlap);
     launch.overlap = second;
-    const TokenCopy copy = job.token_copy();
-    QUANTERN_TRY(copy.gather(problem.weight.order, gathered, job.device, {launch.stream, first}));
-    problem.tokens = copy.rows_at(gathered);
+    QUANTERN_TRY(realign(problem.tokens, gathered, job.device, {launch.stream, first},
+                         problem.weight.order));
   }
   return job.awq ? job.plan.launch(AwqProblem{problem.tokens, *job.awq, problem.out}, workspace,
                                    job.device, launch)

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
 #include <random>
 #include <set>
 #include <tuple>
@@ -36,13 +37,12 @@ std::vector<GemmShape> random_shapes(int count) {
                                 {1 << 22, 8, 2},
                                 {1, 1 << 24, 1, 0, kWeightOnlyFormats[0]},
                                 {3, 64, 1 << 17, 0, kWeightOnlyFormats[3]},
-                                {kMaxAwqTokens, kMaxAwqChannels, 1, 0, kWeightOnlyFormats[5]}};
+                                {512, 1 << 24, 1, 0, kWeightOnlyFormats[5]}};
   while (std::ssize(shapes) < count) {
     GemmShape shape{up_to(13), up_to(16), up_to(9), up_to(7) - 1};
     if (random() % 2 == 0) {
       shape.n_offset = 0;
       shape.format = kWeightOnlyFormats[random() % kWeightOnlyFormats.size()];
-      if (shape.format.kind == WeightKind::kAwq && shape.tokens > kMaxAwqTokens) continue;
     } else if (random() % 2 == 0) {
       shape.n_offset = 0;
       shape.format.kind =
@@ -147,7 +147,7 @@ void check(const PackedPrefillTiling& tiling, const PlanRequest& request,
   const PackedPrefillTile tile = tiling.tile();
   const PackedPrefillLayout layout(tile, shape.format, device.shared_bytes_per_cta);
   const PrefillSchedule schedule(tiling, shape.tokens, shape.channels);
-  ASSERT_EQ(shape.format.kind, WeightKind::kPacked);
+  ASSERT_LT(tiling.variant, packed_prefill_variants(shape.format.kind));
   ASSERT_LE(layout.bytes, device.shared_bytes_per_cta);
   ASSERT_TRUE(layout.weights.stages >= 2 && layout.tokens.stages >= 3);
   ASSERT_TRUE(tiling.clusters >= 1 && tiling.clusters <= schedule.tiles());
@@ -157,7 +157,17 @@ void check(const PackedPrefillTiling& tiling, const PlanRequest& request,
     const TileOrigin origin = schedule.origin(index % schedule.tiles(), index / schedule.tiles());
     if (origin.channel < shape.channels) origins.push_back(origin);
   }
-  check_coverage(origins, shape, tile.tokens, tile.channels, 0);
+  check_coverage(origins, shape, tile.tokens, tile.channels, schedule.lead());
+}
+
+void check_with_head(const PlanRequest& request, const DeviceFacts& device) {
+  const GemmPlan plan = plan_gemm(request, device);
+  std::visit([&](const auto& tiling) { check(tiling, request, device); }, plan);
+  if (const auto head = head_of(plan, request)) {
+    ASSERT_TRUE(request.may_have_head);
+    ASSERT_LT(head->shape.channels, request.shape.channels);
+    check_with_head(*head, device);
+  }
 }
 
 /// What decides the order of an output's sum: stacked blocks, K groups and splits.
@@ -170,14 +180,22 @@ std::tuple<int, int, int> sum_order(const GemmPlan& plan) {
   return {1, prefill.tile().k_groups(), prefill.splits};
 }
 
+/// Those of the head, if there is one, and of the rest; and the channels of each.
+auto sum_orders(const PlanRequest& request) {
+  const GemmPlan plan = plan_gemm(request, kH100);
+  std::map<int, std::tuple<int, int, int>> orders{{request.shape.channels, sum_order(plan)}};
+  if (const auto head = head_of(plan, request))
+    orders[head->shape.channels] = sum_order(plan_gemm(*head, kH100));
+  return orders;
+}
+
 TEST(Plan, FitsTheDeviceAndCoversEachOutputOnce) {
   int mode = 0;
   for (const DeviceFacts& device : {kH100, kFewerSms, kSmallPartition}) {
     for (const GemmShape& shape : random_shapes(20001)) {
       ++mode;
       const PlanRequest request{shape, mode % 7 == 0, mode % 2 == 0, {mode % 3 > 0, mode % 5 > 1}};
-      std::visit([&](const auto& tiling) { check(tiling, request, device); },
-                 plan_gemm(request, device));
+      check_with_head(request, device);
       ASSERT_FALSE(HasFailure()) << shape.tokens << " x " << shape.channels << " x "
                                  << shape.k_blocks << " blocks on " << device.sm_count << " SMs";
     }
@@ -186,16 +204,17 @@ TEST(Plan, FitsTheDeviceAndCoversEachOutputOnce) {
 
 TEST(Plan, OverlapAndFusionKeepTheOrderOfSums) {
   for (const GemmShape& shape : random_shapes(5000)) {
-    const auto expected = sum_order(plan_gemm({.shape = shape}, kH100));
-    ASSERT_EQ(sum_order(plan_gemm({shape, false, true, {}}, kH100)), expected);
-    ASSERT_EQ(sum_order(plan_gemm({shape, false, true, {true, true}}, kH100)), expected);
+    const auto expected = sum_orders({.shape = shape});
+    ASSERT_EQ(sum_orders({shape, false, true, {}}), expected);
+    ASSERT_EQ(sum_orders({shape, false, true, {true, true}}), expected);
   }
 }
 
 TEST(Plan, BatchInvariantSumsBlocksInSequence) {
   for (const GemmShape& shape : random_shapes(5000)) {
     const GemmPlan plan = plan_gemm({shape, true, true, {}}, kH100);
-    ASSERT_EQ(sum_order(plan), std::tuple(1, 1, 1));
+    for (const auto& [channels, order] : sum_orders({shape, true, true, {}}))
+      ASSERT_EQ(order, std::tuple(1, 1, 1));
     const auto* decode = std::get_if<DecodeTiling>(&plan);
     if (decode != nullptr && shape.format.in_registers()) {
       ASSERT_GT(decode->columns(), kMaxScaledSumColumns);
@@ -203,23 +222,40 @@ TEST(Plan, BatchInvariantSumsBlocksInSequence) {
   }
 }
 
+/// test_heads.py runs this shape.
+TEST(Plan, AHeadTakesWhatWouldStartAnotherWave) {
+  using enum WeightKind;
+  for (const OperandFormat format : {OperandFormat{kBlockFp8},
+                                     {kFp8},
+                                     {kInt8},
+                                     {k16Bit},
+                                     {kPacked, 67},
+                                     {kPacked},
+                                     {kAwq, 71}}) {
+    const int blocks = format.kind == k16Bit ? 64 : 32;
+    const PlanRequest request{{2000, 8544, blocks, 0, format}};
+    EXPECT_TRUE(head_of(plan_gemm(request, kH100), request).has_value());
+  }
+}
+
 TEST(Plan, SelectsEveryCompiledVariant) {
   std::set<std::tuple<WeightKind, int, bool>> decode;
   std::set<std::pair<WeightKind, int>> prefill;
-  std::set<int> packed_prefill;
+  std::set<std::pair<WeightKind, int>> packed_prefill;
   for (const GemmShape& shape : random_shapes(20000)) {
     const GemmPlan plan = plan_gemm({shape, false, shape.channels % 2 == 0, {}}, kH100);
     if (const auto* tiling = std::get_if<DecodeTiling>(&plan)) {
       decode.emplace(shape.format.kind, tiling->columns(), tiling->quantizes);
     } else if (shape.format.in_registers()) {
-      packed_prefill.insert(std::get<PackedPrefillTiling>(plan).variant);
+      packed_prefill.emplace(shape.format.kind, std::get<PackedPrefillTiling>(plan).variant);
     } else {
       prefill.emplace(shape.format.kind, std::get<PrefillTiling>(plan).variant);
     }
   }
-  EXPECT_EQ(decode.size(), 7 * 3 + 8 + 5);
+  EXPECT_EQ(decode.size(), 7 * 3 + 2 * 8);
   EXPECT_EQ(prefill.size(), 4 * kPrefillTiles.size());
-  EXPECT_EQ(packed_prefill.size(), kPackedPrefillTiles.size());
+  EXPECT_EQ(packed_prefill.size(),
+            kPackedPrefillTiles.size() + packed_prefill_variants(WeightKind::kAwq));
 }
 
 TEST(Overlap, StaysInsideARun) {

@@ -87,7 +87,10 @@ def test_every_format_in_every_kernel(device, dtype, code, group_size):
             weight = random_weight(
                 channels, width, device, code, group_size, group_size != -1, scale_dtype=scale_dtype
             )
-            check(activations(tokens, width, device=device, dtype=dtype), weight)
+            x = activations(tokens, width, device=device, dtype=dtype)
+            check(x, weight)
+            if code == "int4" and group_size != -1 and scale_dtype == dtype:
+                check(x, weight, with_bias=True, direct=True)
 
 
 @pytest.mark.gpu
@@ -102,7 +105,7 @@ def test_model_layers(channels, width, code, group_size):
 
 
 @given(
-    tokens=st.integers(0, 20) | st.integers(0, 600),
+    tokens=st.integers(0, 20) | st.integers(0, 1200),
     random=st.randoms(use_true_random=True),
     group_size=st.sampled_from(GROUP_SIZES),
     scale_dtype=st.sampled_from(FLOATS[:2]),

@@ -249,7 +249,7 @@ Status launch_direct_prefill(const DirectProblem<Scales>& problem, const Prefill
       .out = out};
   QUANTERN_TRY(encode_operand_maps(weights, params.weight_boxes, params.weight_maps));
   QUANTERN_TRY(encode_operand_maps(tokens, params.token_boxes, params.token_maps));
-  if (out.takes_tma() && schedule.lead() == 0) {  // TMA stores take no negative coordinate.
+  if (out.takes_tma() && schedule.lead() <= 0) {  // TMA stores take no negative coordinate.
     const int boxes = tile.channels / tile.store_rounds / tile.store_columns();
     QUANTERN_TRY(encode_output_map(out.values, out.tokens, out.channels,
                                    {kWarpRows, tile.store_columns(), boxes}, params.output_map));

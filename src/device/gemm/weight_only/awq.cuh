@@ -9,6 +9,7 @@
 
 #include "device/gemm/weight_only/packed.cuh"
 #include "gemm/problem.h"
+#include "runtime/checks.h"
 
 namespace quantern {
 
@@ -46,6 +47,12 @@ struct AwqSource {
         by_group_blocks(ceil_div(weight.group_size, kBlock)),
         scale_groups(layout.groups, 2 * channels),
         zero_groups(layout.groups, row_bytes) {}
+
+  Status encode(const AwqWeight& weight) {
+    QUANTERN_TRY(encode_plain_map(weight.codes, kBlock, row_bytes, swizzle_bytes > 16, codes_map));
+    QUANTERN_TRY(encode_plain_map(weight.scales, layout.groups, 4 * row_bytes, false, scales_map));
+    return encode_plain_map(weight.zero_points, layout.groups, row_bytes, false, zeros_map);
+  }
 
   class Loader;
   class Reader;

@@ -1,4 +1,5 @@
-// The weight-only GEMM for many tokens, where time is arithmetic.
+// The weight-only GEMM for many tokens, where time is arithmetic. `Source` is the layout of the
+// weights.
 //
 // Only wgmma's rows can come from registers, so channels take them, as in the decode kernel.
 // PackedPrefillTiling says how persistent CTAs share the work.
@@ -11,22 +12,24 @@
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
-#include <cute/arch/copy_sm90.hpp>
 
 #include "device/gemm/persistent.cuh"
-#include "device/gemm/staging.cuh"
 #include "device/gemm/weight_only/mainloop.cuh"
-#include "device/gemm/weight_only/packed.cuh"
+#include "device/gemm/weight_only/prefill_epilogue.cuh"
 #include "device/overlap.cuh"
+#include "runtime/checks.h"
+#include "runtime/launch.cuh"
 
 namespace quantern {
 
+template <class Source>
 struct PackedPrefillParams {
   Overlap overlap;
   bool paired;
   PrefillSchedule schedule;
   PackedPrefillLayout layout;
-  PackedSource weights;
+  int blocks;
+  Source weights;
   OperandBoxes token_boxes;
   GemmOutput out;
   OperandMaps token_maps;
@@ -60,13 +63,17 @@ class RingTokens {
   SharedAddress previous_ = 0;
 };
 
-template <int kVariant, class Dequantize>
+template <class Source, int kVariant, class Dequantize>
 class PackedPrefillKernel {
  public:
-  __device__ explicit PackedPrefillKernel(const PackedPrefillParams& params) : params_(params) {}
+  __device__ explicit PackedPrefillKernel(const PackedPrefillParams<Source>& params)
+      : params_(params) {}
 
   __device__ void run() const {
-    if (threadIdx.x == 0) cute::prefetch_tma_descriptor(&params_.token_maps.full);
+    if (threadIdx.x == 0) {
+      params_.weights.prefetch_maps();
+      cute::prefetch_tma_descriptor(&params_.token_maps.full);
+    }
     const int warp = warp_index();
     constexpr int kWarps = kMathWarps + 4;
     Ring(params_.layout.weights).initialize(1, kMathWarps, warp, kWarps);
@@ -94,18 +101,17 @@ class PackedPrefillKernel {
   static constexpr int kLoaderRegisters = 40;
   static constexpr int kMathRegisters = kMathWarps == 8 ? 232 : 152;
 
-  using Staging = OutputStaging<kTokens, kWarpRows, 1>;
+  using Reader = typename Source::Reader;
 
   __device__ TileOrigin origin(int tile) const { return params_.schedule.origin(tile, blockIdx.x); }
-  __device__ int blocks() const { return params_.weights.last_block + 1; }
 
   __device__ void load_weights() const {
     Ring ring(params_.layout.weights);
     release_successor(params_.overlap);
     for_each_tile(params_.schedule, [&](int tile) {
-      const PackedSource::Loader loader(params_.weights, origin(tile).channel, kChannels);
+      const typename Source::Loader loader(params_.weights, origin(tile).channel, kChannels);
 #pragma unroll 1
-      for (int block = 0; block < blocks(); ++block, ring.advance()) {
+      for (int block = 0; block < params_.blocks; ++block, ring.advance()) {
         ring.wait_empty();
         loader.load(ring, block, 1);
       }
@@ -120,7 +126,7 @@ class PackedPrefillKernel {
       box.prefetch_map();
       await_inputs();
 #pragma unroll 1
-      for (unsigned part = 0; part < 2 * blocks(); ++part, ring.advance()) {
+      for (unsigned part = 0; part < 2 * params_.blocks; ++part, ring.advance()) {
         ring.wait_empty();
         box.load(ring, part / 2, part % 2);
       }
@@ -129,59 +135,66 @@ class PackedPrefillKernel {
   }
 
   __device__ void compute(int warp) const {
-    const PackedSource::Reader reader(params_.weights, warp * kWarpRows);
-    const Staging staging(params_.out, params_.output_map, params_.layout.staging, warp);
+    const Reader reader(params_.weights, warp * kWarpRows);
+    const PackedPrefillEpilogue<Source, typename Dequantize::Value, kTokens> epilogue(
+        params_.out, params_.output_map, params_.layout.staging, warp);
     Ring weights(params_.layout.weights);
     RingTokens tokens(params_.layout.tokens, params_.paired);
     await_inputs();
 
     for_each_tile(params_.schedule, [&](int tile) {
-      TileOrigin corner = origin(tile);
-      corner.channel += warp * kWarpRows;
-      const int channel = corner.channel + lane_index() / 4;
-      const uint32_t biases = load_biases(channel);
+      const TileOrigin corner = origin(tile);
+      const int channel = corner.channel + Reader::channel_of(warp * kWarpRows + lane_index() / 4);
+      const uint32_t biases = epilogue.load_biases(channel);
       Fragment<kTokens> totals{};
       multiply_blocks<(kTokens > 64 ? kMmaSteps : 2)>(totals, Dequantize{}, reader, weights, tokens,
-                                                      blocks(), channel);
-      staging.reclaim();
-      stage(totals, biases, staging);
-      staging.send(corner);
+                                                      params_.blocks, channel);
+      epilogue.run(totals, biases, corner);
     });
     drain_outputs();
   }
 
-  __device__ uint32_t load_biases(int channel) const {
-    const GemmOutput& out = params_.out;
-    if (out.bias.data == nullptr) return 0;
-    return out.bias(0, min(channel, out.channels - 1)) |
-           out.bias(0, min(channel + 8, out.channels - 1)) << 16;
-  }
-
-  /// A transposing store makes rows of tokens.
-  __device__ static void stage(Fragment<kTokens>& totals, uint32_t biases, const Staging& staging) {
-    constexpr DType kDType = kDTypeOf<typename Dequantize::Value>;
-    const int lane = lane_index();
-    const SharedAddress first = staging.at(lane / 16 * 8 + lane % 8, 0, lane / 8 % 2 * 8);
-#pragma unroll
-    for (int token = 0; token < kTokens; token += 16) {
-      const auto pair = [&](int next, int half) {
-        const float bias = widen(biases >> 16 * half, kDType);
-        const int octet = token / 8 + next;
-        return narrow_pair(totals.at(octet, half, 0) + bias, totals.at(octet, half, 1) + bias,
-                           kDType);
-      };
-      cute::SM90_U16x8_STSM_T::copy(pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1),
-                                    *shared_at<cute::uint128_t>(first + token * kWarpRows * 2));
-    }
-  }
-
-  const PackedPrefillParams& params_;
+  const PackedPrefillParams<Source>& params_;
 };
 
-template <int kVariant, class Dequantize>
+template <class Source, int kVariant, class Dequantize>
 __global__ void __launch_bounds__(kPackedPrefillTiles[kVariant].threads(), 1)
-    packed_prefill_gemm(const __grid_constant__ PackedPrefillParams params) {
-  PackedPrefillKernel<kVariant, Dequantize>(params).run();
+    packed_prefill_gemm(const __grid_constant__ PackedPrefillParams<Source> params) {
+  PackedPrefillKernel<Source, kVariant, Dequantize>(params).run();
+}
+
+/// `weights` is a Source of the problem's.
+template <class Problem, class Source>
+Status launch_weight_only_prefill(const Problem& problem, const Source& weights,
+                                  const PackedPrefillTiling& tiling, Device device,
+                                  const Launch& launch) {
+  constexpr WeightKind kKind = Source::kFormat.kind;
+  const PackedPrefillTile tile = tiling.tile();
+  const GemmOutput& out = problem.out;
+  PackedPrefillParams<Source> params{
+      .overlap = launch.overlap,
+      .paired = tiling.paired,
+      .schedule = {tiling, out.tokens, out.channels},
+      .layout = {tile, format_of(weights.layout, kKind), device_facts(device).shared_bytes_per_cta},
+      .blocks = weights.layout.blocks(),
+      .weights = weights,
+      .token_boxes = operand_boxes(problem.tokens, tile.tokens / tiling.cluster_size(), 0, 1, 0),
+      .out = out};
+  QUANTERN_TRY(encode_operand_maps(problem.tokens, params.token_boxes, params.token_maps));
+  if (out.takes_tma()) {
+    QUANTERN_TRY(encode_output_map(out.values, out.tokens, out.channels,
+                                   {tile.tokens, kWarpRows, 1}, params.output_map));
+  }
+  const LaunchShape shape{dim3(tiling.cluster_size(), tiling.clusters), dim3(tile.threads()),
+                          tiling.cluster_size(), params.layout.bytes};
+  return with_dequantizer<false, kKind == WeightKind::kAwq>(
+      weights.layout, out.dtype, [&]<class Dequantize>(Dequantize) {
+        constexpr auto kLaunchers = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+          return std::array{&launch_kernel<packed_prefill_gemm<Source, kIndex, Dequantize>,
+                                           PackedPrefillParams<Source>>...};
+        }(std::make_index_sequence<packed_prefill_variants(kKind)>{});
+        return kLaunchers[tiling.variant](params, shape, device, launch.stream);
+      });
 }
 
 }  // namespace quantern
