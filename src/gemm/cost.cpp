@@ -35,12 +35,19 @@ double waves_of(const DecodeTiling& tiling, const GemmShape& shape, const Device
                   device.resident_clusters[tiling.splits]);
 }
 
+/// AWQ's codes are transposed first, and 8-bit ones with groups take the most instructions.
+bool dequantizes_slowly(OperandFormat format) {
+  return format.kind == WeightKind::kAwq || format.channel_bytes > kBlock;
+}
+
 /// A warpgroup's K block, where dequantizing and many columns' products share an SM.
 double wide_block_microseconds(OperandFormat format, int columns) {
   constexpr double kDequantize = 0.22;
   constexpr double kDequantizeBytes = 0.011;
+  constexpr double kDequantizeSlowly = 0.05;
   constexpr double kMultiplyColumn = 2.38e-3;
-  const double dequantize = kDequantize + (format.has_bytes() ? kDequantizeBytes : 0);
+  const double dequantize = kDequantize + (format.has_bytes() ? kDequantizeBytes : 0) +
+                            (dequantizes_slowly(format) ? kDequantizeSlowly : 0);
   return std::pow(std::pow(dequantize, 4) + std::pow(kMultiplyColumn * columns, 4), 0.25);
 }
 
@@ -64,6 +71,7 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
   constexpr double kStep = 0.081;
   constexpr double kDequantize = 0.079;
   constexpr double kDequantizeBytes = 0.012;
+  constexpr double kDequantizeSlowly = 0.03;
   constexpr double kMultiplyColumn = 1.55e-3;
   constexpr double kLoneStep = 0.229;
   constexpr double kLoneColumn = 1.12e-3;
@@ -82,7 +90,8 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
   const double waves = waves_of(tiling, shape, device);
   const double steps = waves * tiling.steps(shape.k_blocks);
   const int columns = tiling.columns();
-  const double dequantize = kDequantize + (shape.format.has_bytes() ? kDequantizeBytes : 0);
+  const double dequantize = kDequantize + (shape.format.has_bytes() ? kDequantizeBytes : 0) +
+                            (dequantizes_slowly(shape.format) ? kDequantizeSlowly : 0);
   const double step =
       std::max({kStep + tiling.warpgroups() * (dequantize + kMultiplyColumn * columns),
                 kLoneStep + kLoneColumn * columns,

@@ -42,8 +42,8 @@ __device__ void transpose_awq(const PackWord& task, PackedWord first) {
   }
 }
 
-/// `awq_linear` packs in every call, so this reads each stored word once, rather than for each
-/// code.
+/// Without a kernel for AWQ's own layout, `awq_linear` packs in every call. So this reads each
+/// stored word once, rather than for each code.
 __global__ void __launch_bounds__(kAwqStrips* kRecordThreads)
     pack_awq(const __grid_constant__ PackWord task) {
   const PackedLayout& layout = task.packed.layout;

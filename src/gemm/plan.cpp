@@ -23,6 +23,7 @@ void offer_with_head(Tiling tiling, const PlanRequest& request, const DeviceFact
                      Choice& choice) {
   // Idle SMs leave their power to the others, so a last wave costs less than the model says.
   constexpr double kHandicap = 1.03;
+  constexpr double kBoundaryMicroseconds = 2;
   GemmShape rest = request.shape;
   const int64_t rows = ceil_div(rest.tokens, tiling.tile().tokens);
   const int64_t full_waves =
@@ -32,7 +33,7 @@ void offer_with_head(Tiling tiling, const PlanRequest& request, const DeviceFact
   const int head = round_up(rest.channels - static_cast<int>(filling), kBlock);
   if ((rest.channels -= head) <= 0) return;
 
-  const double behind = estimate_microseconds(tiling, rest, device);
+  const double behind = kBoundaryMicroseconds + estimate_microseconds(tiling, rest, device);
   if (kHandicap * behind >= choice.microseconds()) return;
   tiling.first_channel = head;
   choice.offer(tiling,

@@ -232,8 +232,8 @@ TEST(Plan, AHeadTakesWhatWouldStartAnotherWave) {
                                      {kPacked, 67},
                                      {kPacked},
                                      {kAwq, 71}}) {
-    const int blocks = format.kind == k16Bit ? 64 : 32;
-    const PlanRequest request{{2000, 8544, blocks, 0, format}};
+    const int blocks = format.kind == k16Bit ? 96 : 48;
+    const PlanRequest request{{1000, 6432, blocks, 0, format}};
     EXPECT_TRUE(head_of(plan_gemm(request, kH100), request).has_value());
   }
 }

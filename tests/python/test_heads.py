@@ -11,7 +11,7 @@ from tensors import Guarded, activations, assert_chained_replays_equal_unchained
 
 pytestmark = pytest.mark.gpu
 
-TOKENS, CHANNELS, WIDTH = 2000, 8544, 4096
+TOKENS, CHANNELS, WIDTH = 1000, 6432, 6144
 
 
 def block_fp8():
