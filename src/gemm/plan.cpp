@@ -31,7 +31,8 @@ void offer_with_head(Tiling tiling, const PlanRequest& request, const DeviceFact
   const int64_t filling = full_waves * device.sm_count / rows * tiling.tile().channels;
   if (filling >= rest.channels) return;
   const int head = round_up(rest.channels - static_cast<int>(filling), kBlock);
-  if ((rest.channels -= head) <= 0) return;
+  if (head >= rest.channels) return;
+  rest.channels -= head;
 
   const double behind = kBoundaryMicroseconds + estimate_microseconds(tiling, rest, device);
   if (kHandicap * behind >= choice.microseconds()) return;

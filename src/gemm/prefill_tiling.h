@@ -141,7 +141,7 @@ inline constexpr std::array<PackedPrefillTile, 9> kPackedPrefillTiles{{{64, 128}
 
 /// How many of those, from the first, have a kernel. TMA cannot swizzle 192 channels of AWQ's rows.
 constexpr int packed_prefill_variants(WeightKind kind) {
-  return std::ssize(kPackedPrefillTiles) - (kind == WeightKind::kAwq ? 2 : 0);
+  return int{kPackedPrefillTiles.size()} - (kind == WeightKind::kAwq ? 2 : 0);
 }
 
 struct PackedPrefillLayout {

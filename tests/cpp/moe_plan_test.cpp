@@ -49,6 +49,8 @@ TEST(ExpertPlan, EverySwappedTilingFitsAndHasStagesForItsLoaders) {
     ASSERT_GE(tiling.window, 1);
     ASSERT_LE(tiling.window * kExpertLoaderWarps, tiling.stages);
     ASSERT_EQ(tiling.half % kWarpRows, 0);
+    ASSERT_LE(tiling.k_groups * tiling.half, kMmaRows);
+    ASSERT_LE(tiling.k_groups, request.batch_invariant ? 1 : gemm.weights.blocks());
   }
 }
 

@@ -161,12 +161,14 @@ void check(const PackedPrefillTiling& tiling, const PlanRequest& request,
 }
 
 void check_with_head(const PlanRequest& request, const DeviceFacts& device) {
-  const GemmPlan plan = plan_gemm(request, device);
-  std::visit([&](const auto& tiling) { check(tiling, request, device); }, plan);
-  if (const auto head = head_of(plan, request)) {
-    ASSERT_TRUE(request.may_have_head);
+  const auto head_after_checking = [&](const PlanRequest& part) {
+    const GemmPlan plan = plan_gemm(part, device);
+    std::visit([&](const auto& tiling) { check(tiling, part, device); }, plan);
+    return head_of(plan, part);
+  };
+  if (const auto head = head_after_checking(request)) {
     ASSERT_LT(head->shape.channels, request.shape.channels);
-    check_with_head(*head, device);
+    ASSERT_FALSE(head_after_checking(*head).has_value());
   }
 }
 
