@@ -44,7 +44,7 @@ bool dequantizes_slowly(OperandFormat format) {
 double wide_block_microseconds(OperandFormat format, int columns) {
   constexpr double kDequantize = 0.22;
   constexpr double kDequantizeBytes = 0.011;
-  constexpr double kDequantizeSlowly = 0.05;
+  constexpr double kDequantizeSlowly = 0.07;
   constexpr double kMultiplyColumn = 2.38e-3;
   const double dequantize = kDequantize + (format.has_bytes() ? kDequantizeBytes : 0) +
                             (dequantizes_slowly(format) ? kDequantizeSlowly : 0);
@@ -71,10 +71,10 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
   constexpr double kStep = 0.081;
   constexpr double kDequantize = 0.079;
   constexpr double kDequantizeBytes = 0.012;
-  constexpr double kDequantizeSlowly = 0.03;
   constexpr double kMultiplyColumn = 1.55e-3;
   constexpr double kLoneStep = 0.229;
   constexpr double kLoneColumn = 1.12e-3;
+  constexpr double kSlowStep = 1.15;
   constexpr double kStepsAfterLastLoad = 1.31;
   constexpr double kKilobyteIntoOneSm = 8.3e-3;
   constexpr double kAwqBlock = 0.071;
@@ -90,14 +90,16 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
   const double waves = waves_of(tiling, shape, device);
   const double steps = waves * tiling.steps(shape.k_blocks);
   const int columns = tiling.columns();
-  const double dequantize = kDequantize + (shape.format.has_bytes() ? kDequantizeBytes : 0) +
-                            (dequantizes_slowly(shape.format) ? kDequantizeSlowly : 0);
+  const double dequantize = kDequantize + (shape.format.has_bytes() ? kDequantizeBytes : 0);
+  const double narrow_step =
+      std::max(kStep + tiling.warpgroups() * (dequantize + kMultiplyColumn * columns),
+               kLoneStep + kLoneColumn * columns);
+  const double wide_step =
+      columns > kSaturatingColumns
+          ? tiling.warpgroups() * wide_block_microseconds(shape.format, columns)
+          : 0;
   const double step =
-      std::max({kStep + tiling.warpgroups() * (dequantize + kMultiplyColumn * columns),
-                kLoneStep + kLoneColumn * columns,
-                columns > kSaturatingColumns
-                    ? tiling.warpgroups() * wide_block_microseconds(shape.format, columns)
-                    : 0});
+      std::max(narrow_step * (dequantizes_slowly(shape.format) ? kSlowStep : 1), wide_step);
   double loads =
       (tiling.step_weight_bytes() + tiling.step_token_bytes()) / 1024.0 * kKilobyteIntoOneSm;
   if (shape.format.kind == WeightKind::kAwq) loads += tiling.blocks_per_step() * kAwqBlock;
