@@ -126,6 +126,7 @@ void check(const PrefillTiling& tiling, const PlanRequest& request, const Device
   ASSERT_LE(PrefillLayout(tile, shape.format).bytes, device.shared_bytes_per_cta);
   ASSERT_EQ(tile.stages % tile.k_groups(), 0);
   ASSERT_EQ((shape.n_offset - schedule.lead()) % tile.scale_run(), 0);
+  ASSERT_EQ(std::max(-schedule.lead(), 0), tiling.first_channel);
   ASSERT_TRUE(tiling.clusters >= 1 && tiling.clusters <= schedule.tiles());
   if (tiling.splits > 1 || tile.k_groups() > 1) {
     ASSERT_EQ(tiling.clusters, schedule.tiles());
@@ -157,7 +158,7 @@ void check(const PackedPrefillTiling& tiling, const PlanRequest& request,
     const TileOrigin origin = schedule.origin(index % schedule.tiles(), index / schedule.tiles());
     if (origin.channel < shape.channels) origins.push_back(origin);
   }
-  check_coverage(origins, shape, tile.tokens, tile.channels, schedule.lead());
+  check_coverage(origins, shape, tile.tokens, tile.channels, -tiling.first_channel);
 }
 
 void check_with_head(const PlanRequest& request, const DeviceFacts& device) {
@@ -212,15 +213,22 @@ TEST(Plan, OverlapAndFusionKeepTheOrderOfSums) {
   }
 }
 
+void check_invariant(const GemmPlan& plan, OperandFormat format) {
+  ASSERT_EQ(sum_order(plan), std::tuple(1, 1, 1));
+  const auto* decode = std::get_if<DecodeTiling>(&plan);
+  if (decode != nullptr && format.in_registers()) {
+    ASSERT_GT(decode->columns(), kMaxScaledSumColumns);
+  }
+}
+
 TEST(Plan, BatchInvariantSumsBlocksInSequence) {
   for (const GemmShape& shape : random_shapes(5000)) {
-    const GemmPlan plan = plan_gemm({shape, true, true, {}}, kH100);
-    for (const auto& [channels, order] : sum_orders({shape, true, true, {}}))
-      ASSERT_EQ(order, std::tuple(1, 1, 1));
-    const auto* decode = std::get_if<DecodeTiling>(&plan);
-    if (decode != nullptr && shape.format.in_registers()) {
-      ASSERT_GT(decode->columns(), kMaxScaledSumColumns);
-    }
+    const PlanRequest request{shape, true, true, {}};
+    const GemmPlan plan = plan_gemm(request, kH100);
+    check_invariant(plan, shape.format);
+    if (const auto head = head_of(plan, request))
+      check_invariant(plan_gemm(*head, kH100), shape.format);
+    ASSERT_FALSE(HasFailure());
   }
 }
 
