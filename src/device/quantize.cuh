@@ -130,15 +130,23 @@ __device__ __forceinline__ Codes encode_slowly(const Vector<T>& vector, bool fp8
   return reinterpret_bits<Codes>(codes);
 }
 
-/// Under any one scale and zero point, as fast as those allow.
+/// The same, as fast as they allow. `uniform` if all the values have one pair.
+template <class T, class Given>
+__device__ __forceinline__ Codes encode_given(const Vector<T>& vector, bool fp8, bool uniform,
+                                              Given given) {
+  if (uniform) {
+    if (const auto [scale, zero_point] = given(0); can_encode(scale, zero_point)) {
+      const Coding coding{Division(scale), zero_point};
+      return fp8 ? encode<CodeFormat::kFp8>(vector, coding, true)
+                 : encode<CodeFormat::kInt8WithZeroPoint>(vector, coding, true);
+    }
+  }
+  return encode_slowly(vector, fp8, given);
+}
+
 template <class T>
-__device__ __forceinline__ Codes encode_given(const Vector<T>& vector, bool fp8, float scale,
-                                              int32_t zero_point = 0) {
-  if (!can_encode(scale, zero_point))
-    return encode_slowly(vector, fp8, [&](int) { return std::pair(scale, zero_point); });
-  const Coding coding{Division(scale), zero_point};
-  return fp8 ? encode<CodeFormat::kFp8>(vector, coding, true)
-             : encode<CodeFormat::kInt8WithZeroPoint>(vector, coding, true);
+__device__ __forceinline__ Codes encode_given(const Vector<T>& vector, bool fp8, float scale) {
+  return encode_given(vector, fp8, true, [&](int) { return std::pair(scale, 0); });
 }
 
 }  // namespace quantern

@@ -150,15 +150,7 @@ class TileQuantizer {
 
   __device__ Codes encode_at(const Vector<typename Shape::T>& vector, int column) const {
     const bool fp8 = Shape::format(problem_) == CodeFormat::kFp8;
-    if (kAny && grid_.follows_vectors()) {
-      const int group = grid_.group_of(column);
-      const Coding coding{Division(scales_.scale(group)), scales_.zero_point(group)};
-      if (can_encode(coding.by_scale.divisor(), coding.zero_point)) {
-        return fp8 ? encode<CodeFormat::kFp8>(vector, coding, true)
-                   : encode<CodeFormat::kInt8WithZeroPoint>(vector, coding, true);
-      }
-    }
-    return encode_slowly(vector, fp8, [&](int i) {
+    return encode_given(vector, fp8, kAny && grid_.follows_vectors(), [&](int i) {
       const int group = kAny ? grid_.group_of(min(column + i, problem_.width - 1)) : 0;
       return std::pair(scales_.scale(group), scales_.zero_point(group));
     });
