@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "ops/dense_plan.h"
 #include "ops/gemm_call.h"
@@ -97,17 +98,16 @@ struct DirectJob {
       uint8_t* const prepared = workspace + plan.workspace_bytes;
       const auto [first, second] = plan.overlap_with_preparation(launch.overlap);
       launch.overlap = second;
-      const Rows input = problem.tokens;
-      const TokenCopy copy = token_copy();
-      problem.tokens = copy.rows_at(prepared);
       if (preparation == Preparation::kQuantize) {
+        const TokenCopy copy = token_copy();
+        const Rows input = std::exchange(problem.tokens, copy.rows_at(prepared));
         RowProblem quantizer{.rows = input.count,
                              .width = input.width,
                              .tensors = {.input = input, .codes = problem.tokens}};
         add_scales(quantizer, prepared + copy.bytes());
         QUANTERN_TRY(dispatch(quantizer, device, {launch.stream, first}));
       } else {
-        QUANTERN_TRY(copy.gather(nullptr, prepared, device, {launch.stream, first}));
+        QUANTERN_TRY(realign(problem.tokens, prepared, device, {launch.stream, first}));
       }
     }
     if constexpr (kBuiltWithCuda) {

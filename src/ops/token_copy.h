@@ -14,6 +14,7 @@ class TokenCopy {
         pitch_(round_up(tokens.width * size_in_bytes(dtype), device.is_cuda() ? kBlock : kChunk)) {}
   TokenCopy(const Rows& tokens, Device device) : TokenCopy(tokens, tokens.dtype, device) {}
 
+  [[nodiscard]] int pitch() const { return pitch_; }
   [[nodiscard]] int64_t bytes() const { return int64_t{tokens_.count} * pitch_; }
 
   [[nodiscard]] Rows rows_at(void* memory) const {
@@ -22,25 +23,20 @@ class TokenCopy {
     return rows_of(view);
   }
 
-  /// Fills it with the tokens as they are, or with their columns in `order`.
-  Status gather(const int32_t* order, void* memory, Device device, const Launch& launch) const {
-    if constexpr (kBuiltWithCuda)
-      return launch_gather_rows(tokens_, order, memory, pitch_, device, launch);
-    return {};
-  }
-
  private:
   Rows tokens_;
   DType dtype_;
   int pitch_;
 };
 
-/// Moves a GPU's rows to their TokenCopy at `memory`.
+/// Moves a GPU's rows to their TokenCopy at `memory`, as they are or with their columns in `order`.
 inline Status realign(Rows& rows, void* memory, Device device, const Launch& launch,
                       const int32_t* order = nullptr) {
   const TokenCopy copy(rows, device);
+  if constexpr (kBuiltWithCuda)
+    QUANTERN_TRY(launch_gather_rows(rows, order, memory, copy.pitch(), device, launch));
   rows = copy.rows_at(memory);
-  return copy.gather(order, memory, device, launch);
+  return {};
 }
 
 }  // namespace quantern
