@@ -48,7 +48,8 @@ double wide_block_microseconds(OperandFormat format, int columns) {
   constexpr double kMultiplyColumn = 2.38e-3;
   const double dequantize = kDequantize + (format.has_bytes() ? kDequantizeBytes : 0) +
                             (dequantizes_slowly(format) ? kDequantizeSlowly : 0);
-  return std::pow(std::pow(dequantize, 4) + std::pow(kMultiplyColumn * columns, 4), 0.25);
+  const double multiply = kMultiplyColumn * columns;
+  return std::sqrt(std::hypot(dequantize * dequantize, multiply * multiply));
 }
 
 /// L2's time to serve every tile its tokens. SMs near each other share such requests, if few tiles

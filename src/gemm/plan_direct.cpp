@@ -1,6 +1,7 @@
 #include <bit>
 #include <optional>
 
+#include "gemm/head.h"
 #include "gemm/planning.h"
 #include "gemm/schedule.h"
 
@@ -121,6 +122,7 @@ void offer_prefill_tiles(const PlanRequest& request, const DeviceFacts& device, 
       const bool reduces = splits > 1 || tiling.tile().k_groups() > 1;
       if (reduces && (request.batch_invariant || !can_reduce(tiling, request.shape, device))) break;
       choice.offer(tiling);
+      if (!reduces) offer_with_head(tiling, request, device, choice);
     }
   }
 }

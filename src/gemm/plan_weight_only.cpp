@@ -1,3 +1,4 @@
+#include "gemm/head.h"
 #include "gemm/planning.h"
 #include "gemm/schedule.h"
 
@@ -120,7 +121,9 @@ Choice choose_weight_only(const PlanRequest& request, const DeviceFacts& device)
   Choice choice(shape, device);
   if (shape.tokens <= kMaxDecodeTokens) offer_decode_tiles(request, device, choice);
   for (int variant = 0; variant < packed_prefill_variants(shape.format.kind); ++variant) {
-    choice.offer(PackedPrefillTiling{variant});
+    const PackedPrefillTiling tiling{variant};
+    choice.offer(tiling);
+    offer_with_head(tiling, request, device, choice);
   }
   return choice;
 }

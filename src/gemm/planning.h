@@ -50,6 +50,9 @@ int slot_bytes(const DeviceFacts& device, int ctas);
 /// Gives the rings all the depth that `bytes` allow, or nothing if that is too little to run.
 std::optional<DecodeTiling> with_rings(DecodeTiling tiling, int k_blocks, int bytes);
 
+/// The choice of the request's kind of format.
+Choice choose(const PlanRequest& request, const DeviceFacts& device);
+
 // Each kind of format chooses among its tilings, and then fills in all that changes no result.
 Choice choose_direct(const PlanRequest& request, const DeviceFacts& device);
 Choice choose_weight_only(const PlanRequest& request, const DeviceFacts& device);
