@@ -121,14 +121,30 @@ double weight_only_decode(const DecodeTiling& tiling, const GemmShape& shape,
              : total;
 }
 
-double direct_decode(const DecodeTiling& tiling, const GemmShape& shape,
-                     const DeviceFacts& device) {
+/// What one wave of CTAs takes to quantize their tokens.
+double in_kernel_quantizing_microseconds(const DecodeTiling& tiling, const GemmShape& shape,
+                                         bool static_scale) {
+  constexpr double kQuantizeGroup = 0.0185;
+  constexpr double kStaticScale = 0.6;
+  constexpr double kSurvey = 1.5;
+  constexpr double kSurveyGroup = 0.008;
+
+  const double encoding =
+      kQuantizeGroup * tiling.steps(shape.k_blocks) * tiling.blocks_per_step() * tiling.tokens;
+  if (!shape.format.scales_totals()) return encoding;
+  // As measured, the fixed costs come in with the second token and then level off.
+  const double fixed_share = 1 - 1.0 / tiling.tokens;
+  if (static_scale) return encoding + fixed_share * kStaticScale;
+  // A token's scale takes a look at all of its row, whatever the CTA's part of K.
+  return encoding + fixed_share * kSurvey + kSurveyGroup * shape.k_blocks * tiling.tokens;
+}
+
+double direct_decode(const DecodeTiling& tiling, const GemmShape& shape, const DeviceFacts& device,
+                     bool static_scale = false) {
   constexpr double kLaunchAndStore = 1.21;
   constexpr double kBytesIntoOneSm = 51e3;  // Per microsecond, with the window's worth in flight.
   constexpr double kStep = 0.2;
   constexpr double kSerialBlock = 0.075;
-  constexpr double kQuantizeGroup = 0.0185;
-  constexpr double kSurveyGroup = 0.008;
   constexpr double kLoadGroup = 0.0006;
   constexpr double kWidestVariant = 0.2;
   constexpr double kExtraWarpgroup = 0.15;
@@ -143,11 +159,9 @@ double direct_decode(const DecodeTiling& tiling, const GemmShape& shape,
   const double groups = blocks * tiling.tokens;
   const double streaming = std::max(weight_microseconds(shape, device),
                                     waves * blocks * tiling.channels * kBlock / kBytesIntoOneSm);
-  // A token's scale takes a look at all of its row, whatever the CTA's part of K.
-  const double surveyed = shape.format.scales_totals() ? 1.0 * shape.k_blocks * tiling.tokens : 0;
-  const double quantizing = tiling.quantizes
-                                ? waves * (groups * kQuantizeGroup + surveyed * kSurveyGroup)
-                                : quantizer_microseconds(shape);
+  const double quantizing =
+      tiling.quantizes ? waves * in_kernel_quantizing_microseconds(tiling, shape, static_scale)
+                       : quantizer_microseconds(shape);
 
   double total = kLaunchAndStore +
                  soft_maximum(kFirstByteLatency + streaming, quantizing + waves * steps * step);
@@ -281,6 +295,11 @@ double estimate_microseconds(const PackedPrefillTiling& tiling, const GemmShape&
   const double math = waves * shape.k_blocks * tile.channels / kMmaRows * block;
   return kLaunch + soft_maximum(weight_microseconds(shape, device), math) +
          waves * tile.tokens * tile.channels * kStoreOutput;
+}
+
+double estimate_with_static_scale(const DecodeTiling& tiling, const GemmShape& shape,
+                                  const DeviceFacts& device) {
+  return direct_decode(tiling, shape, device, true);
 }
 
 }  // namespace quantern

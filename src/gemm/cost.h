@@ -19,4 +19,8 @@ double estimate_microseconds(const PrefillTiling& tiling, const GemmShape& shape
 double estimate_microseconds(const PackedPrefillTiling& tiling, const GemmShape& shape,
                              const DeviceFacts& device);
 
+/// Those above assume that a linear has to find its tokens' scales.
+double estimate_with_static_scale(const DecodeTiling& tiling, const GemmShape& shape,
+                                  const DeviceFacts& device);
+
 }  // namespace quantern

@@ -16,6 +16,13 @@ inline constexpr int kMaxQuantizedTokens = 16;
 /// A token that is quantized as a whole has an extent, a scale and a zero point.
 inline constexpr int kTokenRecordBytes = 16;
 
+/// Whether a kernel of this size is compiled with a quantizer. With scales by token, it never pays
+/// to quantize for wider ones.
+constexpr bool can_quantize(OperandFormat format, int columns) {
+  return format.kind == WeightKind::kBlockFp8 ||
+         (format.scales_totals() && columns <= kMaxQuantizedTokens);
+}
+
 /// The least compiled size of wgmma's flexible side that holds `used`.
 constexpr int decode_columns(int used) {
   if (used <= kLeastDecodeColumns) return kLeastDecodeColumns;

@@ -8,8 +8,9 @@ template <class Code>
 struct Kernels {
   /// INT8 sums are exact in any order, so no plan makes them serial.
   template <int kColumns, bool kQuantizes, bool kSerial>
-  using Operands = ScaledOperands<Code, kColumns, kQuantizes && sizeof(Code) == 1,
-                                  kSerial && kKindOf<Code> != WeightKind::kInt8>;
+  using Operands =
+      ScaledOperands<Code, kColumns, kQuantizes && can_quantize({kKindOf<Code>}, kColumns),
+                     kSerial && kKindOf<Code> != WeightKind::kInt8>;
 };
 
 }  // namespace

@@ -31,9 +31,10 @@ struct GemmShape {
 struct PlanRequest {
   GemmShape shape;
   bool batch_invariant = false;
-  /// Neither of these changes the order of any sum, so neither changes a result.
+  /// None of these three changes the order of any sum, so none changes a result.
   bool may_quantize = false;
   Overlap overlap;
+  bool static_scale = false;
   bool may_have_head = true;
 
   friend bool operator==(const PlanRequest&, const PlanRequest&) = default;

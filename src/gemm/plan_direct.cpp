@@ -17,6 +17,17 @@ constexpr int kMostSerialBlocks = 4;
 
 // ---------------------------------------------------------------------------------------- decode
 
+/// The same sums in a kernel that quantizes its tokens, if it has room for their codes.
+std::optional<DecodeTiling> quantizing(DecodeTiling tiling, const GemmShape& shape,
+                                       const DeviceFacts& device) {
+  if (!shape.follows_quantizer || tiling.tokens > kMaxQuantizedTokens ||
+      !can_quantize(shape.format, tiling.columns())) {
+    return std::nullopt;
+  }
+  tiling.quantizes = true;
+  return with_rings(tiling, shape.k_blocks, slot_bytes(device, 1));
+}
+
 void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, int channels,
                        int splits, Choice& choice) {
   const GemmShape& shape = request.shape;
@@ -41,11 +52,7 @@ void offer_decode_tile(const PlanRequest& request, const DeviceFacts& device, in
   const auto streamed = with_rings(tiling, shape.k_blocks, slot_bytes(device, 1));
   if (!streamed) return;
   choice.offer(*streamed);
-  tiling.quantizes = true;
-  if (tiling.tokens > kMaxQuantizedTokens || !shape.follows_quantizer) return;
-  if (const auto resident = with_rings(tiling, shape.k_blocks, slot_bytes(device, 1))) {
-    choice.offer(*resident);
-  }
+  if (const auto resident = quantizing(tiling, shape, device)) choice.offer(*resident);
 }
 
 void offer_decode_tiles(const PlanRequest& request, const DeviceFacts& device, Choice& choice) {
@@ -75,6 +82,11 @@ DecodeTiling completed(DecodeTiling tiling, const PlanRequest& request, const De
   const int tiles = DecodeSchedule(tiling, shape.tokens, shape.channels).tiles();
   const int step_bytes = tiling.step_weight_bytes();
   const int64_t cta_bytes = int64_t{step_bytes} * tiling.steps(shape.k_blocks);
+  if (const auto resident = request.static_scale ? quantizing(tiling, shape, device) : std::nullopt;
+      resident && estimate_with_static_scale(*resident, shape, device) <
+                      estimate_with_static_scale(tiling, shape, device)) {
+    tiling = *resident;
+  }
   if (!request.may_quantize) tiling.quantizes = false;
 
   // Two CTAs share an SM to hide the start of one behind the end of the other: those of successive

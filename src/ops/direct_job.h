@@ -21,7 +21,7 @@ struct DirectJob {
   std::array<Argument, 7> inputs;
   DensePlan plan;
   Preparation preparation = Preparation::kNone;
-  int64_t scale_bytes = 0;  ///< What a quantizer writes behind its codes.
+  int64_t scale_bytes = 0;  ///< What a quantizer writes behind its codes: none for a static scale.
 
   [[nodiscard]] TokenCopy token_copy() const {
     return {problem.tokens, problem.weights.dtype, device};
@@ -74,11 +74,13 @@ struct DirectJob {
             .format = format_of(problem),
             .follows_quantizer = may_quantize || problem.weights.dtype == DType::kFloat8E4M3,
             .straddles = as_bytes(problem.weights).width % kBlock != 0};
-        plan =
-            DensePlan::of(problem,
-                          {shape, options.batch_invariant && problem.weights.dtype != DType::kInt8,
-                           may_quantize, options.launch.overlap},
-                          device);
+        const PlanRequest request{
+            .shape = shape,
+            .batch_invariant = options.batch_invariant && problem.weights.dtype != DType::kInt8,
+            .may_quantize = may_quantize,
+            .overlap = options.launch.overlap,
+            .static_scale = may_quantize && scale_bytes == 0};
+        plan = DensePlan::of(problem, request, device);
       }
     }
     if (may_quantize) {

@@ -107,6 +107,7 @@ void check(const DecodeTiling& tiling, const PlanRequest& request, const DeviceF
     ASSERT_TRUE(tiling.serial_blocks == 1 || (tiling.slices() == 1 && tiling.splits == 1));
     ASSERT_TRUE(tiling.tokens >= 8 || tiling.stacked_blocks * tiling.tokens <= 8);
     ASSERT_TRUE(!tiling.quantizes || request.may_quantize);
+    ASSERT_TRUE(!tiling.quantizes || can_quantize(shape.format, tiling.columns()));
   }
   ASSERT_GT(device.resident_clusters[tiling.splits], 0);
   check_k_split(ceil_div(shape.k_blocks, tiling.blocks_per_step()), tiling.splits, 1);
@@ -197,7 +198,8 @@ TEST(Plan, FitsTheDeviceAndCoversEachOutputOnce) {
   for (const DeviceFacts& device : {kH100, kFewerSms, kSmallPartition}) {
     for (const GemmShape& shape : random_shapes(20001)) {
       ++mode;
-      const PlanRequest request{shape, mode % 7 == 0, mode % 2 == 0, {mode % 3 > 0, mode % 5 > 1}};
+      const PlanRequest request{
+          shape, mode % 7 == 0, mode % 2 == 0, {mode % 3 > 0, mode % 5 > 1}, mode % 4 == 0};
       check_with_head(request, device);
       ASSERT_FALSE(HasFailure()) << shape.tokens << " x " << shape.channels << " x "
                                  << shape.k_blocks << " blocks on " << device.sm_count << " SMs";
@@ -210,6 +212,7 @@ TEST(Plan, OverlapAndFusionKeepTheOrderOfSums) {
     const auto expected = sum_orders({.shape = shape});
     ASSERT_EQ(sum_orders({shape, false, true, {}}), expected);
     ASSERT_EQ(sum_orders({shape, false, true, {true, true}}), expected);
+    ASSERT_EQ(sum_orders({.shape = shape, .may_quantize = true, .static_scale = true}), expected);
   }
 }
 
@@ -248,12 +251,32 @@ TEST(Plan, AHeadTakesWhatWouldStartAnotherWave) {
   }
 }
 
+TEST(Plan, AStaticScaleKeepsMoreTokensInOneKernel) {
+  PlanRequest request{.shape = {4, 2048, 6, 0, {WeightKind::kFp8}}, .may_quantize = true};
+  EXPECT_FALSE(quantizes(plan_gemm(request, kH100)));
+  request.static_scale = true;
+  EXPECT_TRUE(quantizes(plan_gemm(request, kH100)));
+}
+
+/// test_scaled.py runs these shapes.
+TEST(Plan, AWideLayerFindsItsTokensScalesInTheKernel) {
+  for (const WeightKind kind : {WeightKind::kFp8, WeightKind::kInt8}) {
+    for (const auto& [tokens, blocks] : {std::pair{3, 8}, {7, 4}, {13, 1}}) {
+      const GemmShape shape{tokens, 31000, blocks, 0, {kind}};
+      EXPECT_TRUE(quantizes(plan_gemm({.shape = shape, .may_quantize = true}, kH100)));
+    }
+  }
+}
+
 TEST(Plan, SelectsEveryCompiledVariant) {
   std::set<std::tuple<WeightKind, int, bool>> decode;
   std::set<std::pair<WeightKind, int>> prefill;
   std::set<std::pair<WeightKind, int>> packed_prefill;
   for (const GemmShape& shape : random_shapes(20000)) {
-    const GemmPlan plan = plan_gemm({shape, false, shape.channels % 2 == 0, {}}, kH100);
+    const GemmPlan plan = plan_gemm({.shape = shape,
+                                     .may_quantize = shape.channels % 2 == 0,
+                                     .static_scale = shape.channels % 4 == 0},
+                                    kH100);
     if (const auto* tiling = std::get_if<DecodeTiling>(&plan)) {
       decode.emplace(shape.format.kind, tiling->columns(), tiling->quantizes);
     } else if (shape.format.in_registers()) {
@@ -262,7 +285,7 @@ TEST(Plan, SelectsEveryCompiledVariant) {
       prefill.emplace(shape.format.kind, std::get<PrefillTiling>(plan).variant);
     }
   }
-  EXPECT_EQ(decode.size(), 7 * 3 + 2 * 8);
+  EXPECT_EQ(decode.size(), 5 * 3 + 2 * 2 + 2 * 8);
   EXPECT_EQ(prefill.size(), 4 * kPrefillTiles.size());
   EXPECT_EQ(packed_prefill.size(),
             kPackedPrefillTiles.size() + packed_prefill_variants(WeightKind::kAwq));

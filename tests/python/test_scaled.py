@@ -74,6 +74,12 @@ def test_unquantized(device, dtype, tokens, channels, chunks, wide, has_bias, la
     out.assert_guards_intact()
 
 
+def assert_equals_quantizer_then_gemm(layer, x):
+    out, gemm = layer(x), as_gemm(layer, x)
+    assert_same_bits(out, gemm.run(layer.bias))
+    gemm.check(out, layer.bias)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @given(
     tokens=st.integers(0, 8) | st.integers(0, 70),
@@ -84,9 +90,18 @@ def test_unquantized(device, dtype, tokens, channels, chunks, wide, has_bias, la
 def test_linear_equals_quantizer_then_gemm(device, scheme, tokens, channels, chunks, dtype):
     layer = random_layer(channels, 16 * chunks, device, scheme, dtype)
     x = activations(tokens, 16 * chunks, device=device, dtype=dtype) + 1
-    out, gemm = layer(x), as_gemm(layer, x)
-    assert_same_bits(out, gemm.run(layer.bias))
-    gemm.check(out, layer.bias)
+    assert_equals_quantizer_then_gemm(layer, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(("tokens", "width"), [(3, 1008), (7, 496), (13, 112)])
+def test_a_wide_layer_quantizes_several_tokens_in_its_kernel(dtype, scheme, tokens, width):
+    layer = random_layer(31000, width, "cuda", scheme, dtype)
+    x = activations(tokens, width, device="cuda", dtype=dtype) + 1
+    assert_equals_quantizer_then_gemm(layer, x)
+    x[1, 77] = torch.nan
+    assert_same_bits(layer(x), as_gemm(layer, x).run(layer.bias))
 
 
 @pytest.mark.gpu
